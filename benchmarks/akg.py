@@ -21,18 +21,17 @@ import numpy as np
 
 from benchmarks.harness import empty_home, interleave, ratios, shared_folder, table
 from benchmarks.report import Goal, goals, on_threads
-from farm import formats, ops
+from farm import compiler, formats, ops
 from farm.client.connection import connect
 from farm.client.mindspore import kernels, linker
 from farm.errors import FarmError
 from farm.ir.document import encode
 from farm.runtime.memory import allocate
 from farm.runtime.targets import target_named
-from farm.workers import compiler
 from farm.workers.expanders import expand
 from farm.workers.generate import generate
-from farm.workers.samples import sample_inputs
-from farm.workers.tolerance import compare
+from farm.workers.verify.samples import sample_inputs
+from farm.workers.verify.tolerance import compare
 
 HERE = Path(__file__).parent
 WARM_UP = HERE.parent / "examples/kernels/bias_tanh.json"  # neither side's start-up is timed

@@ -44,7 +44,7 @@ def read_and_split(path):
     import farm.formats.onnx.reader  # noqa: F401 (imports are not measured)
     from farm import formats
     from farm.ir import document
-    from farm.scheduler.planner import plan_graph
+    from farm.planner.planning import plan_graph
 
     before, start = peak_megabytes(), time.process_time()
     submitted = document.encode(formats.read(path, {}).graph, labels=True)

@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from farm.compiler.codegen.llvm import emit_object
 from farm.runtime.loader import Image
 from farm.runtime.memory import address, allocate
 from farm.runtime.targets import target_named
-from farm.workers.compiler.llvm import emit_object
 
 CHAINS = 12  # independent ones: enough to hide the latency of an FMA, in sixteen registers
 STEPS = 4_000_000

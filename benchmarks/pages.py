@@ -12,7 +12,7 @@ from sqlalchemy import select, text
 
 from benchmarks.harness import interleave, print_table
 from farm.models import tables
-from farm.models.database import Database
+from farm.models.storage.database import Database
 from scripts.servers import Postgres
 from tests.service.running import Service, request_for
 

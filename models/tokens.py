@@ -12,7 +12,7 @@ from sqlalchemy import Connection, Row, exists, func, select
 
 from farm.errors import FarmError, UsageError
 from farm.ir.document import digest
-from farm.models.sql import now, upsert
+from farm.models.storage.sql import now, upsert
 from farm.models.tables import tokens
 
 

@@ -7,8 +7,8 @@ import pytest
 
 import farm
 from farm import formats, ops
+from farm.compiler.codegen import arithmetic
 from farm.ir.document import encode
-from farm.workers.compiler import arithmetic
 from farm.workers.generate import generate
 from tests.corpus import check, submit
 

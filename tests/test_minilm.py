@@ -7,7 +7,7 @@ import pytest
 from onnx import numpy_helper
 
 import farm
-from farm.workers import compiler
+from farm import compiler
 
 
 def padded_batch(batch, length):

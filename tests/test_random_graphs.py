@@ -2,17 +2,17 @@
 
 import pytest
 
+from farm.compiler import build
+from farm.compiler.cpu.runner import build_runner
 from farm.ir import document
+from farm.planner.link import link
+from farm.planner.planning import plan_graph
 from farm.runtime.bundle import Bundle, Code
 from farm.runtime.plan import Signature
 from farm.runtime.program import Program, initialise
 from farm.runtime.targets import runnable_targets
-from farm.scheduler.link import link
-from farm.scheduler.planner import plan_graph
-from farm.workers.compiler import build
-from farm.workers.compiler.runner import build_runner
 from farm.workers.generate import generate
-from farm.workers.tolerance import compare
+from farm.workers.verify.tolerance import compare
 from tests.random_graphs import random_graph, static_primitives
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

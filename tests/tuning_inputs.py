@@ -4,11 +4,12 @@ import msgspec
 import numpy as np
 from onnx import TensorProto, helper
 
-from farm.models import cache, schedules
+from farm.compiler import Lowered, build
+from farm.compiler.cpu.knobs import encode_knobs
+from farm.models import cache
+from farm.models.cache import schedules
 from farm.runtime.targets import cpu_model, target_named
 from farm.workers import fingerprints
-from farm.workers.compiler import Lowered, build
-from farm.workers.compiler.knobs import encode_knobs
 
 HOST = target_named("host").name
 

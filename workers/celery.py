@@ -17,16 +17,17 @@ from billiard.process import current_process
 from celery import signals
 
 from farm.errors import FarmError
-from farm.models import jobs as job_rows
-from farm.models.database import Database, DatabaseUnavailable
-from farm.models.jobs import Kind
-from farm.models.sql import announce
-from farm.models.workers import Worker
+from farm.models.queue import jobs as job_rows
+from farm.models.queue.jobs import Kind
+from farm.models.queue.workers import Worker
+from farm.models.storage.database import Database, DatabaseUnavailable
+from farm.models.storage.sql import announce
 from farm.runtime.cuda import usable_targets
 from farm.runtime.targets import cpu_model, runnable_targets
 from farm.runtime.threads import usable_cpus
-from farm.workers import fingerprints, jobs, tuning
+from farm.workers import fingerprints, jobs
 from farm.workers.broker import TASK, celery_app
+from farm.workers.tuner import tuning
 
 RETRY_SECONDS = 1.0
 MAX_REFUSALS = 3

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import llvmlite  # only its version: LLVM itself is in `llvmlite.binding`
 
-from farm.models.jobs import Kind, queue_name, scheduler_queue
+from farm.models.queue.jobs import Kind, queue_name, scheduler_queue
 from farm.runtime.targets import cpu_model
 
 PACKAGE = Path(__file__).parents[1]
@@ -54,11 +54,11 @@ def of_package(root: Path) -> Fingerprints:
         return hasher.hexdigest()[:16]
 
     return Fingerprints(
-        planner=fingerprint("scheduler.planner"),
+        planner=fingerprint("planner.planning"),
         expander=fingerprint("workers.generate"),
         # The verifier is here because an artifact's verdict is stored with it.
         compiler=fingerprint(
-            "workers.compiler", "workers.compiler.runner", "workers.verify", salt=llvmlite.__version__
+            "compiler", "compiler.cpu.runner", "workers.verify.verifier", salt=llvmlite.__version__
         ),
     )
 

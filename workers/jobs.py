@@ -13,15 +13,16 @@ from typing import Any, NamedTuple
 import msgspec
 
 from farm.errors import FarmError, GpuUnavailable, Unwritable, contained
-from farm.models import cache, jobs, workers
-from farm.models.database import Database, DatabaseUnavailable
-from farm.models.jobs import Job, Kind, Offer
-from farm.models.sql import announce
-from farm.models.workers import Worker
+from farm.models import cache
+from farm.models.queue import jobs, workers
+from farm.models.queue.jobs import Job, Kind, Offer
+from farm.models.queue.workers import Worker
+from farm.models.storage.database import Database, DatabaseUnavailable
+from farm.models.storage.sql import announce
 from farm.runtime.keys import RUNNER, ArtifactKey
 from farm.runtime.targets import target_named
 from farm.workers import fingerprints
-from farm.workers.gpu import GpuVerifier
+from farm.workers.verify.gpu import GpuVerifier
 
 CHUNK = 16
 LEASE_SECONDS = 20.0
@@ -159,7 +160,7 @@ def _produce(
         kernel, binding = generate(documents[job.subject])
         return kernel, msgspec.json.encode(binding)
     if job.kind is Kind.VERIFY:
-        from farm.workers.verify import verify
+        from farm.workers.verify.verifier import verify
 
         target = target_named(job.target)
         if not job.schedule:
@@ -175,8 +176,8 @@ def _produce(
 
 
 def timed_build(job: Job, kernel: bytes, schedule: str) -> cache.Built:
-    from farm.workers.compiler import build
-    from farm.workers.compiler.runner import build_runner
+    from farm.compiler import build
+    from farm.compiler.cpu.runner import build_runner
 
     target, start = target_named(job.target), time.perf_counter()
     built = build_runner(target) if job.subject == RUNNER else build(kernel, target, schedule)

@@ -13,11 +13,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from farm.errors import FarmError, Unwritable
-from farm.models import jobs as job_rows
-from farm.models import workers
-from farm.models.database import Database
-from farm.models.sqlite import HOME_HINT
-from farm.models.workers import Worker
+from farm.models.queue import jobs as job_rows
+from farm.models.queue import workers
+from farm.models.queue.workers import Worker
+from farm.models.storage.database import Database
+from farm.models.storage.sqlite import HOME_HINT
 from farm.runtime.targets import TARGETS, runnable_targets
 from farm.workers import fingerprints, jobs
 
@@ -143,7 +143,7 @@ def _build(database: Database, worker: Worker, batch: str) -> bool:
 
 
 def _tune(database: Database, worker: Worker, batch: str) -> bool:
-    from farm.workers import tuning
+    from farm.workers.tuner import tuning
 
     return tuning.take_turn(database, worker._replace(queues=tune_queues()), batch, _is_dismissed)
 

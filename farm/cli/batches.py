@@ -14,7 +14,7 @@ from farm.cli.results import Ended, conclude, progress_bar
 from farm.client import receipts, submission
 from farm.client.connection import connect
 from farm.errors import FarmError
-from farm.scheduler.messages import WORD_PATTERN, Progress
+from farm.protocol.messages import WORD_PATTERN, Progress
 
 
 def status(batch: str | None, *, as_json: bool) -> None:

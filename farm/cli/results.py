@@ -15,8 +15,8 @@ from farm.cli.output import counted, show, show_error, show_json, writing
 from farm.cli.tuning import show_tuning
 from farm.client.submission import Compiled
 from farm.errors import FarmError
+from farm.protocol.messages import Progress, Report
 from farm.runtime.keys import ArtifactKey
-from farm.scheduler.messages import Progress, Report
 
 _BUNDLES_LISTED = 10
 

@@ -15,7 +15,7 @@ from farm.cli.output import local_time, show, show_json, show_note, show_table
 from farm.errors import FarmError, OutOfReach, UsageError
 
 if TYPE_CHECKING:
-    from farm.models.database import Database
+    from farm.models.storage.database import Database
 
 app = typer.Typer()
 db_app = typer.Typer(no_args_is_help=True, help="Look after the farm's database.")
@@ -44,7 +44,7 @@ def worker(
     if tune and (kinds or concurrency not in (None, 1)):
         raise UsageError("a worker with --tune runs one job at a time, and no other kind, to time it fairly")
     _start_server("worker", "celery", "redis")
-    from farm.models.jobs import Kind
+    from farm.models.queue.jobs import Kind
     from farm.runtime.threads import usable_cpus
     from farm.workers.celery import run_worker
 
@@ -152,7 +152,7 @@ def _farm_urls() -> tuple[str, str]:
 @contextmanager
 def _unchecked_database() -> Iterator[Database]:
     from farm.client.home import home
-    from farm.models.database import Database, DatabaseUnavailable
+    from farm.models.storage.database import Database, DatabaseUnavailable
 
     if url := os.environ.get("FARM_DATABASE_URL"):
         _require("psycopg")

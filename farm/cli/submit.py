@@ -15,7 +15,7 @@ from farm.client import receipts, submission
 from farm.client.api import target_names
 from farm.client.connection import on_farm
 from farm.client.inputs import Variant, bundle_paths, read_variants
-from farm.scheduler.messages import Farm
+from farm.protocol.messages import Farm
 
 
 @dataclass

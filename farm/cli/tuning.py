@@ -6,8 +6,8 @@ import re
 
 from farm.cli.output import counted, show
 from farm.errors import UsageError
+from farm.protocol.messages import MAX_TUNE_SECONDS, WORD_PATTERN, Tuning
 from farm.runtime.targets import cpu_model
-from farm.scheduler.messages import MAX_TUNE_SECONDS, WORD_PATTERN, Tuning
 
 
 def checked_cpu(name: str | None) -> str:

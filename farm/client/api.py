@@ -14,11 +14,11 @@ from farm.client.connection import on_farm
 from farm.client.inputs import Variant, check_dim_names
 from farm.errors import FarmError, Unwritable, UsageError
 from farm.formats import Dims
+from farm.protocol.messages import Farm
 from farm.runtime.bundle import Bundle
 from farm.runtime.program import Program
 from farm.runtime.targets import target_named
 from farm.runtime.threads import thread_count
-from farm.scheduler.messages import Farm
 
 if TYPE_CHECKING:
     from onnx import ModelProto

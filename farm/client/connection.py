@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from farm.client.home import home
 from farm.errors import OutOfReach
-from farm.scheduler.messages import Farm
+from farm.protocol.messages import Farm
 
 Result = TypeVar("Result")
 _log = logging.getLogger(__name__)

@@ -23,7 +23,7 @@ from farm.ir import Graph, document
 from farm.ir.canonical import canonicalise
 from farm.ops import Constant
 from farm.ops.simplify import simplify
-from farm.scheduler.split import split
+from farm.planner.split import split
 from farm.workers.expanders import expand
 from farm.workers.generate import generate
 

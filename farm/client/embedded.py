@@ -18,20 +18,21 @@ from pathlib import Path
 
 import msgspec
 
+from farm.cache import limits
 from farm.client import folders
 from farm.errors import FarmError, Unwritable, contained
-from farm.models import batches as rows
-from farm.models import drivers
-from farm.models.database import Database
-from farm.models.jobs import count_queued
-from farm.models.workers import Worker
+from farm.models.queue import batches as rows
+from farm.models.queue import drivers
+from farm.models.queue.jobs import count_queued
+from farm.models.queue.workers import Worker
+from farm.models.storage.database import Database
+from farm.protocol.explanations import Explanation, KernelDetails, View
+from farm.protocol.messages import ANY_CPU, Key, Listing, Manifest, Progress, Report, Request, Watch
 from farm.runtime.cuda import usable_targets
 from farm.runtime.keys import ArtifactKey
 from farm.runtime.targets import runnable_targets, target_named
 from farm.runtime.threads import usable_cpus
-from farm.scheduler import batches, limits, listings, manifests
-from farm.scheduler.explain.messages import Explanation, KernelDetails, View
-from farm.scheduler.messages import ANY_CPU, Key, Listing, Manifest, Progress, Report, Request, Watch
+from farm.scheduler import batches, listings, manifests
 from farm.scheduler.resolve import look_up
 from farm.workers import fingerprints, jobs, local
 
@@ -59,7 +60,7 @@ class EmbeddedFarm:
     def _stay_within(self, limit: int) -> None:
         try:
             if folders.size(self._home) > limits.HIGH_WATER * limit:
-                from farm.scheduler.collection import enforce
+                from farm.cache.gc import enforce
 
                 enforce(self._database, limit)
         except FarmError as error:
@@ -182,14 +183,14 @@ class EmbeddedFarm:
         return look_up(self._database, fingerprints.current(), request)
 
     def explain(self, request: Request) -> Explanation:
-        from farm.scheduler.explain.graphs import explain_graph
+        from farm.explain.graphs import explain_graph
 
         return explain_graph(self._database, fingerprints.current().compiler, request)
 
     def explain_kernel(
         self, key: str, target: str, cpu: str, view: View | None, against: str | None
     ) -> KernelDetails:
-        from farm.scheduler.explain.kernels import explain_kernel
+        from farm.explain.kernels import explain_kernel
 
         return explain_kernel(
             self._database, fingerprints.current().compiler, key, target, cpu, view, against

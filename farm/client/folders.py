@@ -8,7 +8,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from farm.scheduler.limits import HIGH_WATER, LOW_WATER
+from farm.cache.limits import HIGH_WATER, LOW_WATER
 
 ARTIFACTS, RECEIPTS = "artifacts", "receipts"
 RECEIPT_SECONDS = 30 * 86_400  # as long as a farm remembers a batch

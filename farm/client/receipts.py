@@ -20,7 +20,7 @@ from farm.client.inputs import Variant, bundle_paths, find_variants
 from farm.client.submission import Compiled
 from farm.errors import FarmError
 from farm.ir.document import digest
-from farm.scheduler.messages import Manifest, Outcome, Report
+from farm.protocol.messages import Manifest, Outcome, Report
 
 
 class _Input(msgspec.Struct):

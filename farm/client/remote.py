@@ -11,15 +11,14 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlencode
 
+from farm.cache.limits import size_limit
 from farm.client import folders
 from farm.client.home import write_whole
 from farm.client.transport import Transport
 from farm.errors import FarmError
 from farm.ir.document import digest
-from farm.runtime.keys import ArtifactKey
-from farm.scheduler.explain.messages import Explanation, KernelDetails, View
-from farm.scheduler.limits import size_limit
-from farm.scheduler.messages import (
+from farm.protocol.explanations import Explanation, KernelDetails, View
+from farm.protocol.messages import (
     ANY_CPU,
     MAX_KEYS,
     Artifact,
@@ -32,6 +31,7 @@ from farm.scheduler.messages import (
     Request,
     Watch,
 )
+from farm.runtime.keys import ArtifactKey
 
 _POLL_SECONDS, _SHORTEST_POLL_SECONDS = 20, 1
 _BYTES_PER_REQUEST = 64 << 20

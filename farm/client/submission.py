@@ -13,12 +13,12 @@ import msgspec
 
 from farm.client.inputs import Variant
 from farm.errors import FarmError, contained, located
+from farm.protocol.messages import Entry, Farm, Listing, Outcome, Progress, Report, Request, Watch
 from farm.runtime.bundle import Bundle, Code
 from farm.runtime.keys import RUNNER, ArtifactKey, needed_artifacts
 from farm.runtime.plan import Routine
 from farm.runtime.program import initialise
 from farm.runtime.targets import cpu_model, runnable_targets, target_named
-from farm.scheduler.messages import Entry, Farm, Listing, Outcome, Progress, Report, Request, Watch
 
 _SHOW_SECONDS = 0.2
 _QUIET_SECONDS = 4  # before we say why a batch is not moving

@@ -14,7 +14,7 @@ import httpx
 import msgspec
 
 from farm.errors import FarmError, OutOfReach, UsageError
-from farm.scheduler.messages import PROTOCOL, PROTOCOL_HEADER, Failure, mismatch
+from farm.protocol.messages import PROTOCOL, PROTOCOL_HEADER, Failure, mismatch
 
 Message = TypeVar("Message")
 

@@ -1,1 +1,1 @@
-"""Splitting graphs into scopes, and seeing that what a batch needs gets made."""
+"""Batches: finding what each lacks in the cache, and queueing the jobs that make it."""

@@ -14,17 +14,20 @@ import msgspec
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
+from farm.cache import warming
 from farm.errors import FarmError
-from farm.models import batches, cache, jobs, statistics, workers
-from farm.models.database import Database
-from farm.models.jobs import Job
-from farm.models.sql import announce, take_turns
+from farm.models import cache
+from farm.models.queue import batches, jobs, workers
+from farm.models.queue.jobs import Job
+from farm.models.reports import statistics
+from farm.models.storage.database import Database
+from farm.models.storage.sql import announce, take_turns
+from farm.protocol.messages import Manifest, Progress, Report, Request
 from farm.runtime import abi
-from farm.scheduler import tuning, warming
+from farm.scheduler import tuning
 from farm.scheduler.listings import Choice
-from farm.scheduler.losses import find_losses
 from farm.scheduler.manifests import unpack
-from farm.scheduler.messages import Manifest, Progress, Report, Request
+from farm.scheduler.missing_documents import find_losses
 from farm.scheduler.resolve import Resolution, Resolver, Wanted, blame, wanted_by
 from farm.workers.fingerprints import Fingerprints
 

@@ -10,18 +10,20 @@ from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing
 
+from farm.cache import gc
+from farm.cache.limits import size_limit
 from farm.errors import FarmError, contained
-from farm.models import batches as batch_rows
-from farm.models import jobs, workers
-from farm.models.database import Database, DatabaseUnavailable
-from farm.models.jobs import Kind, queue_name
-from farm.models.sql import take_turns
-from farm.models.workers import Worker
+from farm.models.queue import batches as batch_rows
+from farm.models.queue import jobs, workers
+from farm.models.queue.jobs import Kind, queue_name
+from farm.models.queue.workers import Worker
+from farm.models.storage.database import Database, DatabaseUnavailable
+from farm.models.storage.sql import take_turns
+from farm.planner import planning  # noqa: F401 (loaded now, in case an upgrade replaces the files)
 from farm.runtime.targets import TARGETS
-from farm.scheduler import batches, collection, planner  # noqa: F401 (loaded now, in case an upgrade replaces the files)
+from farm.scheduler import batches
 from farm.scheduler.dispatch import MESSAGES_PER_WORKER, dispatch
-from farm.scheduler.limits import size_limit
-from farm.scheduler.tries import RETRY_SECONDS, to_take, try_advancing
+from farm.scheduler.retries import RETRY_SECONDS, to_take, try_advancing
 from farm.workers import fingerprints
 from farm.workers.broker import BrokerUnavailable, Publisher
 from farm.workers.fingerprints import Fingerprints
@@ -56,8 +58,8 @@ def _keep_collecting(database: Database, limit: int, stop: threading.Event) -> N
     while not stop.wait(COLLECT_SECONDS):
         try:
             with contained():
-                collection.fold_counters(database)
-                if collected := collection.enforce(database, limit):
+                gc.fold_counters(database)
+                if collected := gc.enforce(database, limit):
                     log.info("the cache has gone from %d bytes to %d", collected.before, collected.after)
         except FarmError as error:
             log.warning("the cache could not be trimmed: %s", error)

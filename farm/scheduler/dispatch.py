@@ -11,9 +11,9 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from farm.models import jobs
-from farm.models.database import Database
-from farm.models.jobs import Backlog, Kind
+from farm.models.queue import jobs
+from farm.models.queue.jobs import Backlog, Kind
+from farm.models.storage.database import Database
 from farm.workers.broker import Message, Publisher
 from farm.workers.jobs import CHUNK
 

@@ -10,12 +10,12 @@ from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from farm.errors import FarmError
-from farm.models import cache, schedules
-from farm.models.cache import Verdict
-from farm.models.database import Database
-from farm.models.schedules import Standing
+from farm.models import cache
+from farm.models.cache import Verdict, schedules
+from farm.models.cache.schedules import Standing
+from farm.models.storage.database import Database
+from farm.protocol.messages import Artifact, Key, Listing
 from farm.runtime.keys import ArtifactKey
-from farm.scheduler.messages import Artifact, Key, Listing
 
 _FRESH_SECONDS = 60  # so that most lookups write nothing
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import msgspec
 
 from farm.ir.document import digest
-from farm.models import batches
-from farm.models.database import Database
-from farm.scheduler.messages import Manifest, Request, Submitted
+from farm.models.queue import batches
+from farm.models.storage.database import Database
+from farm.protocol.messages import Manifest, Request, Submitted
 
 
 def unpack(request: Request) -> tuple[dict[str, bytes], Manifest]:

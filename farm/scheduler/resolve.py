@@ -15,16 +15,16 @@ from farm.errors import FarmError, contained
 from farm.ir.canonical import Binding
 from farm.ir.document import decode, digest
 from farm.models import cache
-from farm.models.batches import Record
 from farm.models.cache import PlanKey
-from farm.models.database import Database
-from farm.models.jobs import Job, Kind
+from farm.models.queue.batches import Record
+from farm.models.queue.jobs import Job, Kind
+from farm.models.storage.database import Database
+from farm.planner.link import link
+from farm.protocol.messages import Counts, Outcome, Report, Request, Tuning
 from farm.runtime.keys import RUNNER, ArtifactKey, needed_artifacts
 from farm.runtime.plan import Plan
-from farm.scheduler.link import link
 from farm.scheduler.listings import Choice, choose, listing_of, note_use
 from farm.scheduler.manifests import unpack
-from farm.scheduler.messages import Counts, Outcome, Report, Request, Tuning
 from farm.workers.fingerprints import Fingerprints
 
 _NODES_SHOWN = 6
@@ -142,7 +142,7 @@ class Resolver:
         """Split these graphs. Gives the plans that could be made, and their scopes' documents by hash."""
         plans, scopes = {}, {}
         for graph, one_scope in keys:
-            from farm.scheduler.planner import plan_graph
+            from farm.planner.planning import plan_graph
 
             try:
                 if graph not in graphs:

@@ -9,10 +9,11 @@ from sqlalchemy import Connection
 
 from farm.ir import document
 from farm.ir.dims import typical
-from farm.models import batches, cache, jobs
-from farm.models.database import Database
-from farm.models.jobs import Job, Kind
-from farm.models.sql import take_turns
+from farm.models import cache
+from farm.models.queue import batches, jobs
+from farm.models.queue.jobs import Job, Kind
+from farm.models.storage.database import Database
+from farm.models.storage.sql import take_turns
 from farm.ops import cost
 from farm.runtime.keys import ArtifactKey
 from farm.runtime.targets import target_named

@@ -9,9 +9,9 @@ from fastapi import Depends, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
 from farm.models import tokens
-from farm.models.database import Database
+from farm.models.storage.database import Database
 from farm.models.tokens import Holder, Role
-from farm.scheduler.messages import PROTOCOL, PROTOCOL_HEADER, mismatch
+from farm.protocol.messages import PROTOCOL, PROTOCOL_HEADER, mismatch
 from farm.service.wire import Refusal
 
 _ANYONE = Holder("(local)", Role.admin)  # no token can have this name

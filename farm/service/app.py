@@ -14,9 +14,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from farm.errors import FarmError
-from farm.models.database import Database
-from farm.scheduler import messages
-from farm.scheduler.explain.messages import Explanation, KernelDetails
+from farm.models.storage.database import Database
+from farm.protocol import messages
+from farm.protocol.explanations import Explanation, KernelDetails
 from farm.service import artifacts, batches, dashboard, explanations, metrics
 from farm.service.access import Db, is_open
 from farm.service.dashboard.rendering import render_error

@@ -6,9 +6,8 @@ from typing import Annotated
 from fastapi import APIRouter, Header, Path, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
-from farm.models.database import Database
-from farm.scheduler.listings import list_artifacts, note_use, with_code
-from farm.scheduler.messages import (
+from farm.models.storage.database import Database
+from farm.protocol.messages import (
     ANY_CPU,
     KERNEL_PATTERN,
     MAX_KEYS,
@@ -19,6 +18,7 @@ from farm.scheduler.messages import (
     Listing,
     Lookup,
 )
+from farm.scheduler.listings import list_artifacts, note_use, with_code
 from farm.service.access import Db, may_read
 from farm.service.lookups import Lookups
 from farm.service.wire import Refusal, check_limit, decode, documented, read_body, reply

@@ -9,12 +9,14 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Path, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
+from farm.cache import gc, limits
 from farm.errors import FarmError
-from farm.models import batches as rows
-from farm.models.database import Database
+from farm.models.queue import batches as rows
+from farm.models.storage.database import Database
 from farm.models.tokens import Role
-from farm.scheduler import batches, collection, limits, manifests, messages
-from farm.scheduler.messages import WORD_PATTERN, Manifest, Progress, Report
+from farm.protocol import messages
+from farm.protocol.messages import WORD_PATTERN, Manifest, Progress, Report
+from farm.scheduler import batches, manifests
 from farm.scheduler.resolve import look_up
 from farm.service.access import Db, Submitter, may_read
 from farm.service.intake import checked_request
@@ -131,7 +133,7 @@ def release_batch(caller: Submitter, batch: Existing, database: Db) -> Response:
     progress = _progress(database, batch)  # first, as the batch may now go
     batches.release(database, batch)
     if database.is_sqlite:  # which has no scheduler to keep its limit
-        collection.enforce(database, limits.size_limit())
+        gc.enforce(database, limits.size_limit())
     return progress
 
 

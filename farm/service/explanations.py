@@ -6,12 +6,12 @@ from typing import Annotated
 from fastapi import APIRouter, Path, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
-from farm.models.database import Database
-from farm.scheduler import messages
-from farm.scheduler.explain.graphs import explain_graph
-from farm.scheduler.explain.kernels import explain_kernel
-from farm.scheduler.explain.messages import PREFIX_PATTERN, Explanation, KernelDetails, Unexplainable, View
-from farm.scheduler.messages import ANY_CPU, WORD_PATTERN
+from farm.explain.graphs import explain_graph
+from farm.explain.kernels import explain_kernel
+from farm.models.storage.database import Database
+from farm.protocol import messages
+from farm.protocol.explanations import PREFIX_PATTERN, Explanation, KernelDetails, Unexplainable, View
+from farm.protocol.messages import ANY_CPU, WORD_PATTERN
 from farm.service.access import Db, may_read
 from farm.service.intake import checked_request
 from farm.service.wire import Refusal, documented, read_body, reply

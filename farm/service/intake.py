@@ -11,8 +11,8 @@ import msgspec
 import farm.ops  # noqa: F401  (registers the ops that documents name)
 from farm.errors import FarmError, contained, located
 from farm.ir import document
+from farm.protocol.messages import Request
 from farm.runtime.targets import TARGETS
-from farm.scheduler.messages import Request
 from farm.service.wire import Refusal, check_limit, decode
 
 MAX_ENTRIES = 200_000

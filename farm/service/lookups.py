@@ -9,8 +9,8 @@ from fastapi import FastAPI
 from fastapi.concurrency import run_in_threadpool
 
 from farm.errors import FarmError
-from farm.models import statistics
-from farm.models.database import Database
+from farm.models.reports import statistics
+from farm.models.storage.database import Database
 
 _FLUSH_SECONDS = 1
 

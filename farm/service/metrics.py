@@ -9,9 +9,10 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from farm.models import batches, counters, outcomes, statistics
-from farm.models.database import Database
-from farm.models.jobs import Kind
+from farm.models.queue import batches
+from farm.models.queue.jobs import Kind
+from farm.models.reports import counters, outcomes, statistics
+from farm.models.storage.database import Database
 from farm.service.access import Db, may_read
 from farm.service.slots import in_overview_slot
 from farm.service.wire import documented

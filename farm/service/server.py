@@ -8,7 +8,7 @@ import socket
 import uvicorn
 
 from farm.errors import FarmError
-from farm.models.database import Database
+from farm.models.storage.database import Database
 from farm.service.access import is_loopback
 from farm.service.app import create_app
 

@@ -10,7 +10,7 @@ import msgspec
 from fastapi import Request, Response
 
 from farm.errors import FarmError
-from farm.scheduler.messages import PROTOCOL, PROTOCOL_HEADER, Failure
+from farm.protocol.messages import PROTOCOL, PROTOCOL_HEADER, Failure
 
 MAX_BODY_BYTES = 128 << 20
 MAX_VALUES = 10_000_000  # two bytes of JSON can take dozens in memory

@@ -6,11 +6,11 @@ from collections import Counter
 import pytest
 
 from farm import ops
+from farm.compiler import llvm_ir
+from farm.compiler.codegen.llvm import emit_assembly
+from farm.compiler.cpu.runner import runner_ir
 from farm.ir import DType, Graph, Symbol, document
 from farm.runtime.targets import TARGETS
-from farm.workers.compiler import llvm_ir
-from farm.workers.compiler.llvm import emit_assembly
-from farm.workers.compiler.runner import runner_ir
 from farm.workers.expanders import expand
 from tests.compiler.kernels import tensor
 

@@ -13,7 +13,7 @@ import farm
 from farm import ops
 from farm.ir import Graph, Symbol
 from farm.runtime.targets import TARGETS, target_named
-from farm.workers.tolerance import compare
+from farm.workers.verify.tolerance import compare
 from tests.arm.checks import assert_minilm_matches, corpus_faults
 from tests.arm.machine import HOW_TO_GET, IS_PRESENT, arm_machine
 from tests.compiler.fences import call_fenced

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from farm.cli import main
-from farm.models.database import Database
+from farm.models.storage.database import Database
 from tests.service.running import Service
 
 

@@ -10,8 +10,8 @@ import onnx
 import pytest
 
 import farm
-from farm.models.database import Database
-from farm.scheduler.collection import collect
+from farm.cache.gc import collect
+from farm.models.storage.database import Database
 from farm.workers import fingerprints
 from tests.ageing import DAY, age
 from tests.batch_inputs import dense_model, kernel, write_kernel

@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import farm
-import farm.workers.compiler
+import farm.compiler
 from tests.batch_inputs import dense_model, kernel, write_kernel
 
 X = np.linspace(-1, 1, 24, dtype="f").reshape(4, 6)
@@ -124,9 +124,9 @@ def test_lookup_never_builds_and_finds_a_renamed_kernel(cli):
 
 
 def test_a_failed_verdict_is_never_served(cli, monkeypatch):
-    build = farm.workers.compiler.build
+    build = farm.compiler.build
     with monkeypatch.context() as patch:
-        patch.setattr(farm.workers.compiler, "build", lambda k, *x: build(k.replace(b"Sub", b"Add"), *x))
+        patch.setattr(farm.compiler, "build", lambda k, *x: build(k.replace(b"Sub", b"Add"), *x))
         write_kernel(Path("k.json"))
         write_kernel(Path("good.json"), op="Mul")
         [key] = cli("submit", "k.json", "--json").json["results"][0]["kernels"]
@@ -143,9 +143,9 @@ def test_a_failed_verdict_is_never_served(cli, monkeypatch):
 def test_a_bug_fails_only_the_inputs_that_need_it_and_is_tried_again_later(cli, monkeypatch):
     onnx.save(dense_model()[0], "m.onnx")
     write_kernel(Path("k.json"))
-    build = farm.workers.compiler.build
+    build = farm.compiler.build
     with monkeypatch.context() as patch:
-        patch.setattr(farm.workers.compiler, "build", lambda k, *x: 1 / 0 if b"Tanh" in k else build(k, *x))
+        patch.setattr(farm.compiler, "build", lambda k, *x: 1 / 0 if b"Tanh" in k else build(k, *x))
         result = cli("submit", "m.onnx", "k.json", "--json")
     model, other = result.json["results"]
     assert (model["status"], other["status"], result.json["failed"]) == ("failed", "ok", 1)

@@ -7,7 +7,7 @@ import pytest
 from farm import formats
 from farm.client.conversion import convert, kernel_key
 from farm.formats.akg.document import decode
-from farm.workers.tolerance import compare
+from farm.workers.verify.tolerance import compare
 from tests.formats.evaluation import assert_matches_onnx_runtime, model, random_inputs, run
 from tests.random_graphs import random_graph, static_primitives
 

@@ -13,7 +13,7 @@ import xxhash
 import farm
 from farm.errors import FarmError
 from farm.models import cache
-from farm.models.database import Database
+from farm.models.storage.database import Database
 from farm.workers import fingerprints
 from tests.batch_inputs import dense_model
 from tests.tuning_inputs import HOST, assert_multiplies, matmul, store_winner

@@ -13,11 +13,12 @@ import pytest
 from onnx import helper, numpy_helper
 
 from farm.client.home import home
-from farm.models import cache, schedules
-from farm.models.database import Database
+from farm.compiler.cpu.knobs import Knobs, encode_knobs
+from farm.models import cache
+from farm.models.cache import schedules
+from farm.models.storage.database import Database
 from farm.runtime.targets import target_named
 from farm.workers import fingerprints
-from farm.workers.compiler.knobs import Knobs, encode_knobs
 from tests.batch_inputs import dense_model, write_kernel
 
 HOST = target_named("host").name

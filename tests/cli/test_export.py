@@ -11,11 +11,12 @@ import onnx
 import pytest
 
 import farm
+from farm.cache import exports, gc
 from farm.errors import FarmError
-from farm.models import cache, records, schedules, tables
-from farm.models.database import Database
+from farm.models import cache, tables
+from farm.models.cache import records, schedules
+from farm.models.storage.database import Database
 from farm.models.tables import artifacts
-from farm.scheduler import collection, exports
 from farm.workers import fingerprints
 from tests.batch_inputs import dense_model
 from tests.tuning_inputs import HOST, assert_multiplies, matmul, store_winner
@@ -131,7 +132,7 @@ def test_gc_after_an_import_goes_by_the_later_use(cli, move, ours, theirs, kept)
                 db.execute(artifacts.update().values(built_at=1, used_at=time.time() - days * day))
         assert cli("cache", "export" if name == "theirs" else "import", "file").code == 0
     with move("ours") as database:
-        collection.collect(database, 1 << 30, max_age=5 * day)
+        gc.collect(database, 1 << 30, max_age=5 * day)
         with database.reading() as db:
             assert bool(cache.read_code(db, COMPILER, [key])) is kept
 

@@ -72,7 +72,7 @@ farm.cli.main()
 def test_a_job_that_kills_its_process_fails_alone(cli, monkeypatch):
     Path("site").mkdir()
     Path("site/sitecustomize.py").write_text(
-        "import os, farm.workers.compiler as compiler\n"
+        "import os, farm.compiler as compiler\n"
         "build = compiler.build\n"
         "compiler.build = lambda k, *x: os.kill(os.getpid(), 9) if b'Mul' in k else build(k, *x)\n"
     )

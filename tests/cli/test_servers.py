@@ -12,7 +12,7 @@ import pytest
 from farm.client import embedded, submission
 from farm.client.inputs import read_variants
 from farm.models import tables
-from farm.models.database import Database
+from farm.models.storage.database import Database
 from scripts.processes import Process, free_port
 from tests.batch_inputs import FARM, farm_process, write_kernel
 from tests.farm.cluster import eventually, write_kernels

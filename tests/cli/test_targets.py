@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 import farm
-import farm.workers.compiler
+import farm.compiler
 import farm.workers.generate
 from farm.runtime.bundle import Bundle
 from farm.runtime.cuda import usable_targets
@@ -89,12 +89,12 @@ def test_what_has_never_run_is_shown_as_unverified(cli, key):
 
 
 def test_a_kernel_that_fails_for_one_target_fails_only_that_entry(cli, model, monkeypatch):
-    def refuse_tanh_on_gpus(kernel, target, schedule, build=farm.workers.compiler.build):
+    def refuse_tanh_on_gpus(kernel, target, schedule, build=farm.compiler.build):
         if target.is_gpu and b"Tanh" in kernel:
             raise farm.FarmError("Tanh has no GPU lowering")
         return build(kernel, target, schedule)
 
-    monkeypatch.setattr(farm.workers.compiler, "build", refuse_tanh_on_gpus)
+    monkeypatch.setattr(farm.compiler, "build", refuse_tanh_on_gpus)
     done = cli("submit", "m.onnx", *OPTIONS, "-o", "out", "--json")
     assert (done.code, done.json["failed"]) == (1, 1)
     assert [(x["status"], x["bundle"]) for x in done.json["results"]] == [("ok", None)] * 2 + [

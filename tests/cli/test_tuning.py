@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import farm
-from farm.models.database import Database
+from farm.models.storage.database import Database
 from farm.runtime.targets import cpu_model
 from tests.tuning_inputs import HOST, assert_multiplies, matmul, store_winner
 

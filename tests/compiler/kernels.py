@@ -2,9 +2,9 @@
 
 import pytest
 
+from farm.compiler import build
 from farm.ir import DType, Graph, TensorType, document, parameter
 from farm.runtime.targets import runnable_targets
-from farm.workers.compiler import build
 from farm.workers.expanders import expand
 from tests.compiler.fences import call_fenced
 from tests.random_graphs import symbol_values

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 from farm import ops
+from farm.compiler import build
+from farm.compiler.loops.groups import make_groups
+from farm.compiler.loops.stages import make_stages
 from farm.errors import FarmError
 from farm.ir import Graph, Symbol
 from farm.ir.document import encode
 from farm.runtime.call import call_kernel
-from farm.workers.compiler import build
-from farm.workers.compiler.groups import make_groups
-from farm.workers.compiler.stages import make_stages
 from farm.workers.expanders import expand
 from tests.compiler.kernels import compiled, each_target, run_formula, tensor
 

@@ -2,7 +2,7 @@ from contextlib import closing
 
 import pytest
 
-from farm.models.database import Database
+from farm.models.storage.database import Database
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])

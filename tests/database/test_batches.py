@@ -8,15 +8,15 @@ from sqlalchemy import select
 
 from farm import FarmError
 from farm.client.inputs import Variant
-from farm.models import batches as rows
-from farm.models.database import DatabaseUnavailable
-from farm.models.jobs import Kind, backlogs
+from farm.models.queue import batches as rows
+from farm.models.queue.jobs import Kind, backlogs
+from farm.models.queue.workers import Worker
+from farm.models.storage.database import DatabaseUnavailable
 from farm.models.tables import jobs as job_table
-from farm.models.workers import Worker
+from farm.protocol.messages import Entry, Request
 from farm.runtime.targets import target_named
-from farm.scheduler import batches, tries
+from farm.scheduler import batches, retries
 from farm.scheduler.dispatch import choose
-from farm.scheduler.messages import Entry, Request
 from farm.workers import celery, fingerprints, jobs
 from tests.batch_inputs import kernel
 
@@ -94,19 +94,19 @@ def test_a_new_batch_is_sent_first_and_spread_over_the_workers(database):
 def take(database, scheduler):
     """As a new scheduler would, once all others are dead. Gives the batches to advance."""
     with database.writing() as db:
-        for batch in tries.to_take(rows.read_live(db), scheduler):
+        for batch in retries.to_take(rows.read_live(db), scheduler):
             rows.take(db, batch, scheduler)
         return rows.read_due(db, scheduler, batches.WINDOW)
 
 
 def test_a_batch_that_breaks_its_scheduler_says_why_and_then_fails(database, monkeypatch):
-    monkeypatch.setattr(tries, "RETRY_SECONDS", 0)
+    monkeypatch.setattr(retries, "RETRY_SECONDS", 0)
     monkeypatch.setattr(batches, "advance", lambda *_: 1 / 0)
     create(database, "b", [1, 2])
-    for _ in range(tries.MAX_TRIES):
-        tries.try_advancing(database, *take(database, "s"), [], 9)
+    for _ in range(retries.MAX_TRIES):
+        retries.try_advancing(database, *take(database, "s"), [], 9)
         assert "ZeroDivisionError" in batches.status(database, "b")[0].waiting[-1]
-    tries.try_advancing(database, *take(database, "s"), [], 9)
+    retries.try_advancing(database, *take(database, "s"), [], 9)
     [progress] = batches.status(database, "b")
     assert (progress.state, progress.failed) == ("failed", 2)
     assert [error["source"] for error in progress.errors] == ["0 [n=0 m=1:9]", "1 [n=1 m=1:9]"]
@@ -116,11 +116,11 @@ def test_a_batch_that_breaks_its_scheduler_says_why_and_then_fails(database, mon
 def test_a_batch_that_kills_its_schedulers_fails_alone_and_restarts_fail_none(database):
     create(database, "deadly", [1])
     create(database, "innocent", [2, 3])
-    for scheduler in range(3 * tries.MAX_TRIES):
+    for scheduler in range(3 * retries.MAX_TRIES):
         due = take(database, str(scheduler))
-        if not any(batch.id == "deadly" and batch.tries <= tries.MAX_TRIES for batch in due):
+        if not any(batch.id == "deadly" and batch.tries <= retries.MAX_TRIES for batch in due):
             for batch in due:
-                tries.try_advancing(database, batch, [], 9)
+                retries.try_advancing(database, batch, [], 9)
     states = {x.batch: (x.state, x.jobs) for x in batches.status(database, None)}
     assert states == {"deadly": ("failed", 0), "innocent": ("running", 2)}
     assert "died or hung" in batches.status(database, "deadly")[0].errors[0]["message"]

@@ -7,11 +7,15 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from sqlalchemy import func, select
 
-from farm.models import cache, counters, schedules, space, tables
-from farm.models.jobs import Kind
-from farm.models.workers import Worker
-from farm.scheduler import batches, collection, listings
-from farm.scheduler.messages import ANY_CPU, Key
+from farm.cache import gc
+from farm.models import cache, tables
+from farm.models.cache import schedules
+from farm.models.queue.jobs import Kind
+from farm.models.queue.workers import Worker
+from farm.models.reports import counters
+from farm.models.storage import space
+from farm.protocol.messages import ANY_CPU, Key
+from farm.scheduler import batches, listings
 from farm.workers import fingerprints, jobs
 from tests.ageing import DAY, HOUR, age
 from tests.database.test_batches import HOST, create, drive
@@ -54,7 +58,7 @@ def test_gc_looping_beside_batches_fails_none(database):
 
     def loop():
         while not ended.wait(0.02):
-            collection.collect(database, 0)
+            gc.collect(database, 0)
 
     def submit(n):
         create(database, f"b{n}", range(1 + 2 * n, 7 + 2 * n))
@@ -68,7 +72,7 @@ def test_gc_looping_beside_batches_fails_none(database):
         finally:
             ended.set()
         looping.result()
-    collection.collect(database, 0)
+    gc.collect(database, 0)
     assert {x.batch for x in batches.status(database, None)} == {"b0", "b1", "b2"}
     assert_fetchable(database, "b0")
 
@@ -84,12 +88,12 @@ def test_gc_between_any_two_transactions_of_a_batch(connect, database, monkeypat
 
     def interrupted():
         age(other, HOUR)
-        collection.collect(other, 0)
+        gc.collect(other, 0)
         return writing()
 
     monkeypatch.setattr(database, "writing", interrupted)
     drive(database, "b")
-    collection.collect(other, 0)
+    gc.collect(other, 0)
     other.close()
     assert_fetchable(database, "b")
     assert batches.report(database, "b").counts.built == 1
@@ -100,10 +104,10 @@ def test_only_a_batch_that_has_ended_is_released(database):
     create(database, "b", [1])
     batches.release(database, "b")
     drive(database, "b")
-    collection.collect(database, 0)
+    gc.collect(database, 0)
     assert_fetchable(database, "b")
     batches.release(database, "b")
-    collection.collect(database, 0)
+    gc.collect(database, 0)
     assert stored(database) == set()
 
 
@@ -115,7 +119,7 @@ def test_an_overfilled_cache_shrinks_and_keeps_what_is_hot(database, home):
         with database.reading() as db:
             listing = listings.list_artifacts(db, "c", ANY_CPU, [Key(x, HOST) for x in hot])
         listings.note_use(database, listing)
-        collection.enforce(database, limit)
+        gc.enforce(database, limit)
         with database.reading() as db:
             assert space.on_disk(db) <= limit
         assert sum(file.stat().st_size for file in home.glob("farm.db*")) <= limit
@@ -131,9 +135,9 @@ def test_everything_goes_in_the_end_but_not_in_a_dry_run(database):
     batches.advance(database, "abandoned", [])
     age(database, 2 * DAY)
     before = counts(database)
-    foreseen = collection.collect(database, 0, dry_run=True).removed
+    foreseen = gc.collect(database, 0, dry_run=True).removed
     assert counts(database) == before
-    assert collection.collect(database, 0).removed == foreseen
+    assert gc.collect(database, 0).removed == foreseen
     assert foreseen["artifacts"] == 3
     assert (counts(database), stored(database)) == ({}, set())
 
@@ -148,8 +152,8 @@ def test_winners_and_failed_verdicts_are_spared(database):
             standing = schedules.Standing(schedule, "c", 1, 2, 3, False)
             schedules.save(db, "cpu", key, standing, schedules.Kinship("f", []), b"")
     age(database, 90 * DAY)
-    assert collection.collect(database, 10**9).removed == {"artifacts": 1}
-    collection.collect(database, 0)
+    assert gc.collect(database, 10**9).removed == {"artifacts": 1}
+    gc.collect(database, 0)
     assert stored(database, "kernel", "schedule") == {("tuned", ""), ("tuned", "best"), ("failed", "")}
     assert counts(database)["schedules"] == 1
 
@@ -159,9 +163,9 @@ def test_by_age_and_an_old_compiler_lasts_until_it_is_replaced(database):
     age(database, 10 * DAY)
     store(database, ["rebuilt"], compiler="new")
     age(database, DAY)
-    collection.collect(database, 10**9)
+    gc.collect(database, 10**9)
     assert stored(database, "kernel", "compiler") == {("rebuilt", "new"), ("not yet", "old")}
-    collection.collect(database, 10**9, max_age=2 * DAY)
+    gc.collect(database, 10**9, max_age=2 * DAY)
     assert stored(database) == {"rebuilt"}
 
 
@@ -178,7 +182,7 @@ def test_by_age_and_an_old_compiler_lasts_until_it_is_replaced(database):
 def test_purging(database, kernels, workers, left):
     for name, builder in zip("abc", ("box-1-aa", "box-2-bb", "box-2-7-cc"), strict=True):
         store(database, [name], builder=builder)
-    assert collection.purge(database, kernels, workers) == 3 - len(left)
+    assert gc.purge(database, kernels, workers) == 3 - len(left)
     assert stored(database) == set(left)
 
 
@@ -188,7 +192,7 @@ def test_an_artifact_that_is_purged_before_it_is_verified_is_built_again(databas
     for _ in range(3):
         batches.advance(database, "b", [HOST])
         jobs.run(database, worker, jobs.claim(database, worker, "b", retries=True))
-    assert collection.purge(database, [], ["w"]) == 2
+    assert gc.purge(database, [], ["w"]) == 2
     drive(database, "b")
     assert_fetchable(database, "b")
     assert batches.report(database, "b").counts.unverified == 0
@@ -198,7 +202,7 @@ def test_counters_add_up_across_connections_and_folds(database):
     def add(_):
         with database.writing() as db:
             counters.add(db, {("jobs", "build", "done"): 1, ("seconds",): 0.5})
-        collection.fold_counters(database)
+        gc.fold_counters(database)
 
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(add, range(20)))

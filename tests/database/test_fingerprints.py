@@ -15,11 +15,11 @@ ROOT = Path(farm.__file__).parent
     ("file", "changed"),
     [
         ("cli/submit.py", set()),
-        ("models/jobs.py", set()),
-        ("scheduler/split.py", {"planner"}),
+        ("models/queue/jobs.py", set()),
+        ("planner/split.py", {"planner"}),
         ("workers/generate.py", {"expander"}),
-        ("workers/compiler/maths.py", {"compiler"}),
-        ("workers/compiler/runner.ll", {"compiler"}),
+        ("compiler/codegen/maths.py", {"compiler"}),
+        ("compiler/cpu/runner.ll", {"compiler"}),
         ("ir/dims.py", {"planner", "expander", "compiler"}),
     ],
 )
@@ -33,7 +33,7 @@ def test_an_edit_changes_only_what_it_decides(tmp_path, file, changed):
 
 
 @pytest.mark.parametrize(
-    "module", ["scheduler.planner", "workers.generate", "workers.compiler", "workers.verify"]
+    "module", ["planner.planning", "workers.generate", "compiler", "workers.verify.verifier"]
 )
 def test_every_module_that_python_imports_is_hashed(module):
     listing = "print(*(m.__file__ for name, m in sys.modules.items() if name.startswith('farm.')), sep='\\n')"

@@ -2,9 +2,10 @@ import pytest
 from sqlalchemy import event
 
 from farm import FarmError
-from farm.models import batches, cache, jobs, workers
-from farm.models.jobs import Backlog, Job, Kind
-from farm.models.workers import Worker
+from farm.models import cache
+from farm.models.queue import batches, jobs, workers
+from farm.models.queue.jobs import Backlog, Job, Kind
+from farm.models.queue.workers import Worker
 
 BUILDS = [Job(Kind.BUILD, "new", f"k{n}", "t") for n in range(3)]
 WORKER = Worker("w", ["build.new"])

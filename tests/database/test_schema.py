@@ -9,8 +9,8 @@ from sqlalchemy import inspect
 
 from farm import FarmError
 from farm.migrations import migrate
-from farm.models.database import Database, DatabaseUnavailable
-from farm.models.sql import take_turns
+from farm.models.storage.database import Database, DatabaseUnavailable
+from farm.models.storage.sql import take_turns
 from farm.models.tables import REVISION, metadata
 
 
@@ -67,7 +67,7 @@ def test_a_database_that_is_not_set_up_or_is_away(database_url, postgres):
 
 
 def test_a_stalled_writer_loses_its_locks(database_url, monkeypatch):
-    monkeypatch.setattr("farm.models.database.STALL_SECONDS", 0.2)
+    monkeypatch.setattr("farm.models.storage.database.STALL_SECONDS", 0.2)
     with (
         closing(Database.from_url(database_url)) as database,
         pytest.raises(DatabaseUnavailable),

@@ -13,16 +13,16 @@ from sqlalchemy import select
 
 from farm import FarmError
 from farm.client.inputs import Variant
-from farm.models import jobs as job_rows
 from farm.models import tables
-from farm.models.jobs import BUILDING, Kind
-from farm.models.workers import Worker
+from farm.models.queue import jobs as job_rows
+from farm.models.queue.jobs import BUILDING, Kind
+from farm.models.queue.workers import Worker
+from farm.protocol.messages import Entry, Request
 from farm.runtime.targets import cpu_model
 from farm.scheduler import batches, listings
-from farm.scheduler.messages import Entry, Request
 from farm.scheduler.tuning import LEAST_SECONDS, share
-from farm.workers import fingerprints, jobs, tuner, tuning
-from farm.workers.tuner import judge
+from farm.workers import fingerprints, jobs, tuner
+from farm.workers.tuner import judge, tuning
 from tests.tuning_inputs import HOST, matmul, store_winner
 
 AMPLE = 10_000  # seconds: the search is exhausted first
@@ -263,7 +263,7 @@ def test_a_schedule_that_an_upgrade_breaks_gives_way_to_the_default(farm, monkey
     store_winner(farm.database, default.outcomes[0].kernels[0])
     upgrade(monkeypatch)
     if fault == "wrong":
-        monkeypatch.setattr("farm.workers.verify.verify", lambda *_: "it differs")
+        monkeypatch.setattr("farm.workers.verify.verifier.verify", lambda *_: "it differs")
     else:
         replace_schedule(farm, '{"version":0}')
     assert farm.code(farm.run()) == farm.code(default)

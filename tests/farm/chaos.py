@@ -15,7 +15,7 @@ from pathlib import Path
 
 from sqlalchemy import select
 
-from farm.models.jobs import is_active
+from farm.models.queue.jobs import is_active
 from farm.models.tables import jobs
 from scripts.servers import Postgres, Redis
 from tests.farm.cluster import eventually

@@ -18,14 +18,15 @@ import farm
 from farm.client import submission
 from farm.client.embedded import EmbeddedFarm
 from farm.client.inputs import read_variants
-from farm.models import cache, workers
-from farm.models.database import Database, DatabaseUnavailable
+from farm.models import cache
+from farm.models.queue import workers
+from farm.models.storage.database import Database, DatabaseUnavailable
 from farm.models.tables import batches as batch_table
 from farm.models.tables import jobs
+from farm.protocol.messages import Entry, Request
 from farm.runtime.keys import needed_artifacts
 from farm.runtime.targets import target_named
 from farm.scheduler import batches
-from farm.scheduler.messages import Entry, Request
 from farm.workers import fingerprints
 from scripts.cluster import FARM, Cluster
 from scripts.processes import Process

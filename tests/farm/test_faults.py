@@ -5,7 +5,7 @@ import time
 import pytest
 from redis import Redis
 
-from farm.models.jobs import Kind
+from farm.models.queue.jobs import Kind
 from farm.workers.broker import KEY_PREFIX
 from tests.farm.cluster import eventually
 from tests.farm.rig import FAULTS, LEASE_SECONDS, Rig

@@ -12,7 +12,7 @@ from sqlalchemy import select
 from farm import FarmError
 from farm.client.inputs import read_variants
 from farm.ir.document import digest
-from farm.models.jobs import MAX_ATTEMPTS, Kind
+from farm.models.queue.jobs import MAX_ATTEMPTS, Kind
 from farm.models.tables import workers
 from farm.runtime.keys import RUNNER
 from farm.scheduler import batches

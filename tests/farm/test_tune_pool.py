@@ -2,7 +2,7 @@
 
 import onnx
 
-from farm.models.jobs import Kind
+from farm.models.queue.jobs import Kind
 from farm.runtime.targets import cpu_model
 from tests.farm.cluster import eventually
 from tests.farm.rig import HOST, QUICK, Rig
@@ -10,7 +10,7 @@ from tests.tuning_inputs import matmul
 
 # Each worker is a machine of its own. A search has two candidates, and `hold-searches` stops it between them.
 MACHINES = {
-    "workers/tuning.py": """
+    "workers/tuner/tuning.py": """
 MACHINE_LOCK = CONTROLS / f"machine-{os.getpid()}"
 def _store(self, progress, *arguments, store=_Search._store, **options):
     progress = msgspec.structs.replace(progress, exhausted=len(progress.tried) > 2)

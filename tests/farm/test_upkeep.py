@@ -2,8 +2,8 @@
 
 from contextlib import closing
 
-from farm.models import space
-from farm.models.database import Database
+from farm.models.storage import space
+from farm.models.storage.database import Database
 from farm.scheduler import batches
 from tests.ageing import HOUR, age
 from tests.database.test_batches import create, drive

@@ -9,13 +9,13 @@ import pytest
 
 import farm
 from farm import ops
+from farm.compiler.cpu.runner import build_runner
 from farm.errors import FarmError
 from farm.formats import read
 from farm.ir import Graph, document, parameter
+from farm.planner.planning import plan_graph
 from farm.runtime.plan import Space
 from farm.runtime.targets import runnable_targets
-from farm.scheduler.planner import plan_graph
-from farm.workers.compiler.runner import build_runner
 from tests.formats.evaluation import model, run
 from tests.test_random_graphs import run as run_natively
 

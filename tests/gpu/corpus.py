@@ -18,9 +18,9 @@ import numpy as np
 import onnxruntime
 
 from benchmarks.networks import CASES, minilm
+from farm.compiler.gpu import KINDS
 from farm.errors import FarmError
 from farm.runtime.bundle import Bundle
-from farm.workers.compiler.gpu import KINDS
 from tests.corpus import load_golden, must_be_refused, submit
 from tests.gpu.emulator import Fault
 from tests.gpu.graphs import GPUS, EmulatedSource

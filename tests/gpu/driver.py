@@ -198,7 +198,7 @@ def _stored_kernel(ptx):
 
 @_export(HANDLE, c_char_p, c_uint, POINTER(c_int), POINTER(c_void_p))
 def cuModuleLoadDataEx(module, ptx, length, options, values):
-    from farm.workers.compiler import llvm_ir
+    from farm.compiler import llvm_ir
     from tests.gpu.emulator import Module
 
     target = next((x for x in TARGETS.values() if f".target {x.cpu}\n".encode() in ptx), None)

@@ -17,6 +17,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from farm.compiler import build, llvm_ir
+from farm.compiler.codegen.llvm import emit_object
 from farm.ir import document
 from farm.ir.dim_text import parse_dim
 from farm.ir.dims import substitute
@@ -25,8 +27,6 @@ from farm.runtime.cuda.abi import ALIGNMENT, MAX_PARAMETERS, Header
 from farm.runtime.loader import Image, undefined_symbols
 from farm.runtime.memory import allocate
 from farm.runtime.targets import target_named
-from farm.workers.compiler import build, llvm_ir
-from farm.workers.compiler.llvm import emit_object
 
 MAX_THREADS, MAX_BLOCKS, MAX_SHARED = 1024, 2**31 - 1, 48 << 10
 # NaNs in one order and huge numbers in the other, so that results that depend on either differ.

@@ -5,12 +5,12 @@ from functools import cache
 import numpy as np
 
 from farm import formats
+from farm.compiler import gpu
+from farm.planner.planning import plan_graph
 from farm.runtime.targets import TARGETS
-from farm.scheduler.planner import plan_graph
-from farm.workers.compiler import gpu
 from tests.gpu.emulator import Kernel
+from tests.planner.interpreter import interpret, linked
 from tests.random_graphs import symbol_values
-from tests.scheduler.interpreter import interpret, linked
 
 GPUS = [target for target in TARGETS.values() if target.is_gpu]
 

@@ -11,6 +11,7 @@ import pytest
 
 import farm
 from farm import ops
+from farm.compiler import build
 from farm.errors import GpuUnavailable
 from farm.ir import DType, Graph, TensorType, document, parameter
 from farm.runtime.call import call_kernel
@@ -18,8 +19,7 @@ from farm.runtime.cuda import workspace
 from farm.runtime.cuda.device import _FAULTS_OF_CODE, device
 from farm.runtime.profile import TimedProgram
 from farm.runtime.targets import TARGETS, target_named
-from farm.workers.compiler import build
-from farm.workers.verify import verify
+from farm.workers.verify.verifier import verify
 from tests.formats.akg_documents import kernel, op, tensor
 from tests.gpu import driver
 from tests.gpu.test_runtime import NEGATE, X

@@ -8,8 +8,8 @@ import llvmlite.binding as llvm
 import numpy as np
 import pytest
 
+from farm.compiler.gpu.library import definitions
 from farm.runtime.abi import MATH_FUNCTIONS
-from farm.workers.compiler.gpu.library import definitions
 
 BINARY = ("pow", "fmod", "atan2")
 UNARY = [name for name in MATH_FUNCTIONS if name not in BINARY]

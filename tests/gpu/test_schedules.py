@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 from farm import ops
+from farm.compiler.gpu import KINDS
+from farm.compiler.gpu.block import Block
 from farm.errors import FarmError
 from farm.ir import DType, Graph, Symbol
 from farm.ir.document import encode
 from farm.ops.sliding import Window, convolve
-from farm.workers.compiler.gpu import KINDS
-from farm.workers.compiler.gpu.block import Block
-from farm.workers.tolerance import compare
+from farm.workers.verify.tolerance import compare
 from tests.compiler.kernels import tensor
 from tests.gpu.emulator import Fault, call_kernel
 from tests.gpu.graphs import GPUS, Emulated

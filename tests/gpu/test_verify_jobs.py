@@ -6,10 +6,11 @@ from contextlib import closing
 import pytest
 
 import farm
-from farm.models import cache, jobs
-from farm.models.database import Database
+from farm.models import cache
+from farm.models.queue import jobs
+from farm.models.storage.database import Database
 from farm.runtime.targets import TARGETS
-from farm.workers.gpu import GpuVerifier
+from farm.workers.verify.gpu import GpuVerifier
 from tests.batch_inputs import farm_process, kernel, write_kernel
 
 SM80 = TARGETS["cuda-sm80"]

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from farm.client.connection import connect
-from farm.models.database import Database
+from farm.models.storage.database import Database
 from tests.mindspore.imitation import Library, build, kernel, op, tensor, under_farm
 from tests.service.running import Service
 

@@ -13,8 +13,8 @@ from farm.client.connection import connect
 from farm.client.mindspore import kernels, linker
 from farm.errors import FarmError
 from farm.workers.expanders import expand
-from farm.workers.samples import sample_inputs
-from farm.workers.tolerance import compare
+from farm.workers.verify.samples import sample_inputs
+from farm.workers.verify.tolerance import compare
 from tests.mindspore.imitation import Library, kernel, op, tensor
 
 rng = np.random.default_rng(0)

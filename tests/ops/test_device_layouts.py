@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from farm import ops
+from farm.compiler.loops.stages import make_stages
 from farm.errors import FarmError
 from farm.ir import DType, Graph, Op, Pattern, Symbol
+from farm.planner.split import split
 from farm.runtime.targets import runnable_targets
-from farm.scheduler.split import split
-from farm.workers.compiler.stages import make_stages
 from farm.workers.expanders import expand
 from tests.compiler.kernels import compiled, each_target, tensor
 from tests.random_graphs import random_graph

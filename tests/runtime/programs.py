@@ -2,12 +2,12 @@
 
 from functools import cache
 
+from farm.compiler.codegen.llvm import emit_object
+from farm.compiler.cpu.runner import build_runner
 from farm.ir import DType
 from farm.runtime.bundle import Bundle, Code
 from farm.runtime.plan import Buffer, Launch, Plan, Result, Routine, Signature, Space, StoredWeight, Tensor
 from farm.runtime.targets import target_named
-from farm.workers.compiler.llvm import emit_object
-from farm.workers.compiler.runner import build_runner
 
 HOST = target_named("host")
 

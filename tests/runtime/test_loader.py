@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
+from farm.compiler.codegen.llvm import emit_object
 from farm.errors import FarmError
 from farm.runtime.call import call_kernel
 from farm.runtime.loader import Image, undefined_symbols
 from farm.runtime.targets import TARGETS, runnable_targets
-from farm.workers.compiler.llvm import emit_object
 from tests.runtime.programs import HOST, code
 
 CONSTANTS_AND_CALLS = """

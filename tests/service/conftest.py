@@ -1,6 +1,6 @@
 import pytest
 
-from farm.models.database import Database
+from farm.models.storage.database import Database
 from tests.service.running import Service
 
 

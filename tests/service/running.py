@@ -10,8 +10,8 @@ import msgspec
 import uvicorn
 
 from farm.client.inputs import Variant
-from farm.models import batches as rows
 from farm.models import tokens
+from farm.models.queue import batches as rows
 from farm.runtime.targets import target_named
 from farm.scheduler import batches
 from farm.service.app import create_app

@@ -3,7 +3,7 @@ from sqlalchemy import select
 
 from farm.errors import FarmError
 from farm.models import tables, tokens
-from farm.models.database import Database
+from farm.models.storage.database import Database
 from tests.service.running import HOST, Service, request_for
 
 PUBLIC = {"/v1/health", "/v1/ready"}

@@ -7,7 +7,7 @@ import pytest
 
 from farm.errors import FarmError
 from farm.ir.document import decode
-from farm.models.database import Database
+from farm.models.storage.database import Database
 from farm.service import batches, intake, wire
 from tests.farm.cluster import eventually
 from tests.service.running import HOST, Service, request_for

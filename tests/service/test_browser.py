@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from farm.models import cache, tables, tokens
-from farm.models.database import Database
+from farm.models.storage.database import Database
 from farm.runtime.keys import RUNNER
 from tests.batch_inputs import farm_process, write_kernel
 from tests.servers import require

@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 from sqlalchemy import select
 
 from farm.client.inputs import Variant
-from farm.models import browsing, tables, tokens
-from farm.models.database import Database
+from farm.models import tables, tokens
+from farm.models.reports import browsing
+from farm.models.storage.database import Database
 from farm.service import dashboard
 from farm.service.dashboard.timeline import lay_out
 from tests.batch_inputs import dense_model

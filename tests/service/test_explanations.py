@@ -1,7 +1,7 @@
 """The routes behind `farm explain`, on both databases."""
 
-from farm.scheduler.collection import collect
-from farm.scheduler.explain import nearest
+from farm.cache.gc import collect
+from farm.explain import nearest
 from tests.ageing import age
 from tests.service.running import HOST, request_for
 

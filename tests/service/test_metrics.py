@@ -5,10 +5,11 @@ import pytest
 from sqlalchemy import func, select
 
 from farm.errors import FarmError
-from farm.models import batches as rows
-from farm.models import cache, tables, workers
-from farm.models import jobs as job_rows
-from farm.models.workers import Worker
+from farm.models import cache, tables
+from farm.models.queue import batches as rows
+from farm.models.queue import jobs as job_rows
+from farm.models.queue import workers
+from farm.models.queue.workers import Worker
 from farm.scheduler import batches
 from farm.workers import fingerprints, jobs
 from tests.service.running import HOST, request_for

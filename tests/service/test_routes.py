@@ -6,8 +6,8 @@ from contextlib import closing
 
 from farm.client.remote import RemoteFarm
 from farm.models import cache, tables
-from farm.models.database import Database
-from farm.scheduler.messages import MAX_KEYS
+from farm.models.storage.database import Database
+from farm.protocol.messages import MAX_KEYS
 from farm.workers import fingerprints
 from tests.farm.cluster import eventually
 from tests.service.running import HOST, Service, request_for

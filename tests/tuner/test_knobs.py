@@ -5,12 +5,12 @@ import random
 import pytest
 
 from farm import ops
+from farm.compiler import Lowered, StaleSchedule, build
+from farm.compiler.cpu.knobs import Knobs, choices, decode_knobs, encode_knobs
 from farm.ir import Graph, Symbol, document
 from farm.runtime.targets import runnable_targets
-from farm.workers.compiler import Lowered, StaleSchedule, build
-from farm.workers.compiler.knobs import Knobs, choices, decode_knobs, encode_knobs
 from farm.workers.generate import generate
-from farm.workers.verify import verify
+from farm.workers.verify.verifier import verify
 from tests.compiler.kernels import tensor
 from tests.random_graphs import random_graph
 

@@ -4,14 +4,14 @@ import msgspec
 import pytest
 
 from farm import ops
+from farm.compiler import Lowered, build
+from farm.compiler.cpu.knobs import Knobs, encode_knobs
 from farm.ir import Graph, Symbol, document
 from farm.runtime.targets import target_named
-from farm.workers import verify
-from farm.workers.compiler import Lowered, build
-from farm.workers.compiler.knobs import Knobs, encode_knobs
 from farm.workers.tuner import Progress, family, search
 from farm.workers.tuner.bench import Bench, packed_weights
 from farm.workers.tuner.space import Space
+from farm.workers.verify import verifier
 from tests.compiler.kernels import tensor
 
 HOST = target_named("host")
@@ -54,7 +54,7 @@ def test_a_search_on_the_real_clock_gives_code_that_is_right(rows):
     progress = step(kernel, progress=step(kernel))
     assert len(progress.tried) == 3
     assert 0 < progress.best_seconds <= progress.default_seconds
-    assert verify.verify(kernel, build(kernel, HOST, progress.best), HOST) is None
+    assert verifier.verify(kernel, build(kernel, HOST, progress.best), HOST) is None
 
 
 def test_a_search_that_is_resumed_after_each_candidate_goes_the_same_way(speeds):
@@ -141,9 +141,9 @@ def test_only_a_matmuls_panels_are_taken_for_weights():
 
 
 def test_results_that_have_passed_need_no_second_reference(monkeypatch):
-    verifier = verify.Verifier(KERNEL, HOST)
+    checker = verifier.Verifier(KERNEL, HOST)
     wrong = build(document.encode(dense(24, activation=ops.Abs)), HOST)
-    assert verifier.fault(build(KERNEL, HOST)) is None
-    assert verifier.fault(wrong) and verifier.fault(wrong)
-    monkeypatch.delattr(verify, "compare")
-    assert verifier.fault(build(KERNEL, HOST, SHORT)) is None
+    assert checker.fault(build(KERNEL, HOST)) is None
+    assert checker.fault(wrong) and checker.fault(wrong)
+    monkeypatch.delattr(verifier, "compare")
+    assert checker.fault(build(KERNEL, HOST, SHORT)) is None

@@ -9,8 +9,8 @@ from farm import ops
 from farm.formats import read
 from farm.ir import DType, Graph, TensorType, parameter, topological_order
 from farm.ops.simplify import simplify
-from farm.scheduler.layout import sink_transposes
-from farm.scheduler.weights import fold_scales, hoist_constants
+from farm.planner.transposes import sink_transposes
+from farm.planner.weights import fold_scales, hoist_constants
 from tests.vision import light
 
 

@@ -7,15 +7,15 @@ from onnx import numpy_helper
 
 import farm
 from farm import ops
+from farm.compiler import build
 from farm.errors import FarmError
 from farm.formats import read
 from farm.ir import Graph, document
 from farm.ops.simplify import simplify
+from farm.planner.planning import plan_graph
+from farm.planner.weights import prepare_constants
 from farm.runtime.targets import target_named
-from farm.scheduler.planner import plan_graph
-from farm.scheduler.weights import prepare_constants
-from farm.workers.compiler import build
-from farm.workers.verify import verify
+from farm.workers.verify.verifier import verify
 from tests.compiler.kernels import each_target, run_formula, tensor
 from tests.formats.evaluation import model, random_inputs
 

@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 
 from farm import ops
+from farm.compiler import build
 from farm.ir import DType, Graph, Symbol, TensorType, document, parameter
 from farm.runtime.targets import target_named
-from farm.workers.compiler import build
 from farm.workers.generate import generate
-from farm.workers.samples import sample_inputs, sample_sizes
-from farm.workers.tolerance import compare
-from farm.workers.verify import verify
+from farm.workers.verify.samples import sample_inputs, sample_sizes
+from farm.workers.verify.tolerance import compare
+from farm.workers.verify.verifier import verify
 from tests.random_graphs import random_graph
 
 HOST = target_named("host")

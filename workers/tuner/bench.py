@@ -10,6 +10,7 @@ from functools import cache
 import numpy as np
 
 from farm import ops
+from farm.compiler.cpu.runner import build_runner
 from farm.ir import Array, Graph, Node, Pattern, Symbol
 from farm.runtime.abi import ENTRY, Frame, Pool, Status, status_error
 from farm.runtime.call import Kernel
@@ -17,9 +18,8 @@ from farm.runtime.libc import math_table
 from farm.runtime.loader import Image
 from farm.runtime.memory import address, aligned, allocate, copied
 from farm.runtime.targets import Target
-from farm.workers.compiler.runner import build_runner
-from farm.workers.samples import sample_inputs
 from farm.workers.tuner.contest import Timer
+from farm.workers.verify.samples import sample_inputs
 
 MODEL_BYTES = 64 << 20  # of weights that are read before the same ones are read again
 SAMPLE_SECONDS = 2e-4  # the least that a measurement lasts, so that reading the clock is no part of it

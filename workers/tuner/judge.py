@@ -5,13 +5,13 @@ from __future__ import annotations
 import statistics
 from functools import cache, lru_cache, partial
 
+from farm.compiler import Lowered
 from farm.errors import FarmError, contained
 from farm.runtime.targets import Target
-from farm.workers.compiler import Lowered
 from farm.workers.tuner.bench import Bench
 from farm.workers.tuner.contest import contest
 from farm.workers.tuner.space import trial_sizes
-from farm.workers.verify import Verifier
+from farm.workers.verify.verifier import Verifier
 
 GAIN = 0.985  # a smaller gain can come of where code and data happen to lie
 HARMLESS = 1.03  # of the default's time, at a dynamic kernel's other sizes

@@ -8,15 +8,15 @@ from contextlib import suppress
 
 import msgspec
 
+from farm.compiler import Lowered
+from farm.compiler.cpu.knobs import choices, encode_knobs
+from farm.compiler.cpu.schedule import Schedule
+from farm.compiler.loops.terms import Stage, extent
 from farm.errors import FarmError, contained
 from farm.ir import Graph, Symbol, document
 from farm.ir.dims import TYPICAL_DIMENSION, substitute, typical
 from farm.runtime.targets import Target
-from farm.workers.compiler import Lowered
-from farm.workers.compiler.knobs import choices, encode_knobs
-from farm.workers.compiler.schedule import Schedule
-from farm.workers.compiler.terms import Stage, extent
-from farm.workers.samples import affordable_sizes
+from farm.workers.verify.samples import affordable_sizes
 
 DIMENSIONS = (TYPICAL_DIMENSION, 11, 1, 4 * TYPICAL_DIMENSION)
 MOST_STAGES = 8  # only the costliest are tuned

@@ -17,7 +17,7 @@ from farm.client.connection import connect
 from farm.client.inputs import Variant, check_dim_names, find_variants
 from farm.client.submission import request_for
 from farm.errors import UsageError
-from farm.scheduler.explain.messages import View
+from farm.protocol.explanations import View
 
 
 def explain(

@@ -9,7 +9,7 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 from farm.cli.explain.folding import Run, fold
 from farm.cli.explain.text import KEY_DIGITS, causes, first_of, ops_of, totals, verdict
 from farm.errors import FarmError, printable
-from farm.scheduler.explain.messages import Explanation, Finding, Scope
+from farm.protocol.explanations import Explanation, Finding, Scope
 
 MAX_ROWS = 1000
 _TOP, _MARGIN, _LANE, _FRAME = 84, 24, 12, 10

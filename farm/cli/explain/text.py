@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from farm.cli.output import counted, local_time
+from farm.protocol.explanations import Build, Difference, Explanation, Finding, KernelDetails, Scope
 from farm.runtime.keys import RUNNER
-from farm.scheduler.explain.messages import Build, Difference, Explanation, Finding, KernelDetails, Scope
 
 KEY_DIGITS = 12
 _NODES_SHOWN, _OPS_SHOWN, _CAUSES_SHOWN = 2, 8, 12

@@ -12,10 +12,10 @@ from farm.client.inputs import Variant
 from farm.client.mindspore.linker import Kernel
 from farm.errors import FarmError, located
 from farm.formats.akg.document import decode, flattened
+from farm.protocol.messages import Farm
 from farm.runtime.keys import ArtifactKey
 from farm.runtime.plan import Buffer, Plan, Space
 from farm.runtime.targets import target_named
-from farm.scheduler.messages import Farm
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,249}")  # it names two files and a symbol
 

@@ -15,7 +15,7 @@ from farm.client.connection import connect
 from farm.client.mindspore import kernels, linker
 from farm.client.mindspore.command import FOLDER_VARIABLE
 from farm.errors import FarmError, contained, located, printable
-from farm.scheduler.messages import Farm
+from farm.protocol.messages import Farm
 
 _SETTINGS = 3  # the lines after AKG/START: a number of workers, a timeout and a platform
 _log = logging.getLogger(__name__)

@@ -7,12 +7,13 @@ import msgspec
 from fastapi import APIRouter, Path, Query, Request, Response
 from sqlalchemy import Connection, select
 
-from farm.models import batches as rows
-from farm.models import browsing, cache, statistics
-from farm.models.sql import now
+from farm.models import cache
+from farm.models.queue import batches as rows
+from farm.models.reports import browsing, statistics
+from farm.models.storage.sql import now
+from farm.protocol.messages import WORD_PATTERN
 from farm.runtime.plan import Plan
 from farm.scheduler.batches import label, obstacles, state_of
-from farm.scheduler.messages import WORD_PATTERN
 from farm.service.access import Db
 from farm.service.batches import BatchId
 from farm.service.dashboard.rendering import render

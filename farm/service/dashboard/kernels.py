@@ -13,15 +13,16 @@ from pygments.formatters import HtmlFormatter
 from pygments.lexers import get_lexer_by_name
 from sqlalchemy import select
 
+from farm.explain.formula import formula
 from farm.ir.document import decode
 from farm.ir.node import Op
-from farm.models import browsing, cache
-from farm.models.batches import Record
-from farm.models.outlines import outline
-from farm.models.sql import now
+from farm.models import cache
+from farm.models.cache.summaries import outline
+from farm.models.queue.batches import Record
+from farm.models.reports import browsing
+from farm.models.storage.sql import now
+from farm.protocol.explanations import View
 from farm.runtime.targets import TARGETS
-from farm.scheduler.explain.formula import formula
-from farm.scheduler.explain.messages import View
 from farm.service.access import Db
 from farm.service.dashboard.rendering import render
 from farm.service.dashboard.sessions import may_view
@@ -118,7 +119,7 @@ def _lines(document: bytes, view: Shown, artifact: Record | None) -> list[str]:
         return formula(decode(document)[0])
     if view == "json":
         return msgspec.json.format(document).decode().splitlines()
-    from farm.scheduler.explain import views
+    from farm.explain import views
 
     assert artifact
     return views.render(document, view, TARGETS[artifact.target], artifact.schedule).splitlines()

@@ -11,7 +11,7 @@ from fastapi.responses import RedirectResponse
 
 from farm.errors import FarmError
 from farm.models import tokens
-from farm.models.database import Database
+from farm.models.storage.database import Database
 from farm.service.access import Db, is_open
 from farm.service.dashboard.rendering import render
 from farm.service.wire import Refusal, read_body

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from farm.models.batches import Record
-from farm.models.jobs import Kind, State
+from farm.models.queue.batches import Record
+from farm.models.queue.jobs import Kind, State
 
 _TICKS = 5  # at most, after the first
 _SHORTEST_SECONDS = 0.01

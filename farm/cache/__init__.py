@@ -1,0 +1,1 @@
+"""Maintenance of the cache: garbage collection, audits, exports and warming."""

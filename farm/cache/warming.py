@@ -1,0 +1,39 @@
+"""Asking again for what was submitted or used lately.
+
+Graphs are sent and not kernels, since a new planner or new expanders make other kernels of them.
+"""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+
+import msgspec
+
+from farm.models import cache
+from farm.models.cache import inventory
+from farm.models.storage.database import Database
+from farm.protocol.messages import Entry, Request
+
+PREFIX = "warm-"  # such a batch is no sign that anybody still wants its graphs
+_ENTRIES = 1000  # in one batch
+
+
+def recent_requests(database: Database, seconds: float) -> Iterator[tuple[str, Request]]:
+    """Each with an id for its batch."""
+    alike = defaultdict(list)
+    with database.reading() as db:
+        for row in inventory.recent_entries(db, seconds, PREFIX):
+            alike[row.host, row.verify, row.cpu].append(row)
+    for options, rows in alike.items():
+        for start in range(0, len(rows), _ENTRIES):
+            part = rows[start : start + _ENTRIES]
+            with database.reading() as db:
+                documents = cache.read_graphs(db, (row.graph for row in part))
+            places = {graph: n for n, graph in enumerate(documents)}
+            entries = [
+                Entry(x.name, places[x.graph], x.one_scope, x.target) for x in part if x.graph in places
+            ]
+            graphs = [msgspec.Raw(document) for document in documents.values()]
+            yield PREFIX + os.urandom(6).hex(), Request(graphs, entries, *options)

@@ -1,0 +1,1 @@
+"""From scalar terms to LLVM IR and machine code. Every back end emits through these."""

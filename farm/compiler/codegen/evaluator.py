@@ -1,0 +1,100 @@
+"""A stage's formulas as instructions, at given points of its loops. Each value is computed once."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from farm.compiler.codegen.arithmetic import Arithmetic
+from farm.compiler.codegen.builder import Value
+from farm.compiler.codegen.memory import Memory
+from farm.compiler.loops.terms import (
+    Apply,
+    Checked,
+    Guard,
+    Inside,
+    Load,
+    Lookup,
+    Number,
+    Position,
+    Stage,
+    Store,
+    Term,
+    extent,
+)
+from farm.ir import Dim, DType, Symbol
+from farm.ir.dims import substitute
+
+
+@dataclass(frozen=True)
+class Point:
+    """Where a term is evaluated. In a partial vector, only the lanes where `tail` holds exist."""
+
+    at: Mapping[Symbol, Dim]
+    tail: Guard = ()
+
+    def __or__(self, other: Point) -> Point:
+        return Point({**self.at, **other.at}, self.tail + other.tail)
+
+
+class Evaluator:
+    """A subclass makes the loops, and puts each reduction's result in `_known` before it is needed."""
+
+    def __init__(self, stage: Stage, memory: Memory, arithmetic: Arithmetic) -> None:
+        self._stage, self._memory, self._arithmetic = stage, memory, arithmetic
+        self._f = memory.function
+        self._known: dict[tuple[object, ...], Value] = {}
+
+    def _fail(self, fault: Value, point: Point) -> None:
+        """Report an index out of range, if `fault` is true."""
+        raise NotImplementedError
+
+    def _store(self, stores: Sequence[Store], points: Sequence[Point]) -> None:
+        # Every load comes before any store, as an output may lie over an input.
+        results = [(store, p, self._value(store.value, p)) for p in points for store in stores]
+        for store, point, value in results:
+            if isinstance(store.value, Lookup):
+                point = self._looked_up(store.value, point)
+            bits = self._arithmetic.narrow(value, store.buffer.dtype)
+            self._memory.store(store.buffer, substitute(store.offset, point.at), bits, point.tail)
+
+    def _key(self, term: Term, point: Point) -> tuple[object, ...]:
+        return (term, *map(point.at.get, term.symbols))
+
+    def _value(self, term: Term, point: Point) -> Value:
+        key = self._key(term, point)
+        if key not in self._known:
+            self._known[key] = self._compute(term, point)
+        return self._known[key]
+
+    def _compute(self, term: Term, point: Point) -> Value:
+        memory = self._memory
+        dims = tuple(substitute(dim, point.at) for dim in term.dims)
+        match term:
+            case Apply():
+                return self._arithmetic.apply(term.op, *(self._value(arg, point) for arg in term.args))
+            case Load():
+                if term.buffer in self._stage.writes:  # so the load must not be hoisted or shared
+                    dims = (dims[0] + memory.bind(self._f.here(DType.INT64, "add i64 0, 0"), 0), *dims[1:])
+                return self._arithmetic.widen(
+                    memory.load(term.buffer, dims[0], dims[1:], point.tail), term.buffer.dtype
+                )
+            case Number():
+                return self._f.constant(term.value, term.dtype)
+            case Position():
+                return memory.index(dims[0])
+            case Inside():
+                return memory.holds(dims)
+            case Lookup():
+                return self._value(term.args[1], self._looked_up(term, point))
+        assert isinstance(term, Checked)
+        fault = self._value(term.args[0], point)
+        if fault.lanes > 1:
+            fault = self._f.call("llvm.vector.reduce.or", DType.BOOL, 1, fault & memory.holds(point.tail))
+        self._fail(fault, point)
+        return self._value(term.args[1], point)
+
+    def _looked_up(self, lookup: Lookup, point: Point) -> Point:
+        (symbol,) = lookup.binds
+        found = self._memory.bind(self._value(lookup.args[0], point), extent(symbol) - 1)
+        return point | Point({symbol: found})

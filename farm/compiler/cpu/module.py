@@ -1,0 +1,177 @@
+"""A whole kernel as LLVM IR: a task function for each group, and the entry that runs them in turn."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from farm.compiler.codegen.arithmetic import Arithmetic
+from farm.compiler.codegen.builder import Function, Value
+from farm.compiler.codegen.memory import ZEROS, Memory
+from farm.compiler.codegen.scratch import Layout
+from farm.compiler.cpu.schedule import Schedule
+from farm.compiler.cpu.tiles import Span, StageEmitter
+from farm.compiler.loops.groups import Group
+from farm.compiler.loops.lower import unravel
+from farm.compiler.loops.terms import Guard, extent
+from farm.ir import Dim, DType, Symbol
+from farm.ir.dims import ceil_divide, minimum, product
+from farm.runtime import abi
+from farm.runtime.targets import Target
+
+_I64, _I32, _BYTE = DType.INT64, DType.INT32, DType.UINT8
+_FIELDS = {name: n for n, (name, *_) in enumerate(abi.Context._fields_)}
+_ATTRIBUTES = 'attributes #0 = { nounwind "prefer-vector-width"="512" }'
+
+
+@dataclass(frozen=True)
+class _Loop:
+    """A group, cut into tasks."""
+
+    group: Group
+    schedule: Schedule
+
+    @property
+    def blocks(self) -> dict[Symbol, int]:
+        axes = {along.name: along for along in self.group.stages[0].axes}
+        return {axes[name]: block for name, block in self.schedule.blocks.items()}
+
+    @property
+    def grid(self) -> list[Dim]:
+        return [ceil_divide(extent(along), block) for along, block in self.blocks.items()]
+
+    @property
+    def private(self) -> Layout:
+        row, band = self.group.row, self.group.band
+        if row is None:
+            return Layout({})
+        sizes = {buffer: buffer.size // extent(row) * self.blocks[row] for buffer in self.group.private}
+        if band:
+            lines = minimum(self.schedule.lines, extent(band.line))
+            sizes |= {buffer: sizes[buffer] // extent(band.line) * lines for buffer in band.private}
+        return Layout(sizes)
+
+
+def emit_module(
+    groups: Sequence[Group],
+    schedules: Sequence[Schedule],
+    symbols: Sequence[Symbol],
+    sizes: Guard,
+    target: Target,
+) -> str:
+    """`sizes` are the dimensions that some values of the symbols would make negative."""
+    loops = [_Loop(*pair) for pair in zip(groups, schedules, strict=True)]
+    # Scratch holds the buffers that pass between groups, and after them each thread's private ones.
+    shared = Layout(
+        {
+            store.buffer: store.buffer.size
+            for group in groups
+            for stage in group.stages
+            for store in stage.stores
+            if store.buffer.argument is None and store.buffer not in group.private
+        }
+    )
+    tasks = [_task(n, loop, shared, symbols, target) for n, loop in enumerate(loops)]
+    return "\n".join([ZEROS, _entry(loops, shared, symbols, sizes), *tasks, _ATTRIBUTES])
+
+
+def _memory(f: Function, dims: Value, symbols: Sequence[Symbol]) -> Memory:
+    memory = Memory(f)
+    memory.values.update({symbol: f.field(dims, n, _I64) for n, symbol in enumerate(symbols)})
+    return memory
+
+
+def _entry(loops: Sequence[_Loop], shared: Layout, symbols: Sequence[Symbol], sizes: Guard) -> str:
+    f = Function(f"i32 @{abi.ENTRY}(ptr %buffers, ptr %dims, ptr %context) #0")
+    buffers, dims, context = (f.named(name, None) for name in ("%buffers", "%dims", "%context"))
+    call = f.here(None, "alloca [3 x ptr]")
+    for n, pointer in enumerate((buffers, dims, context)):
+        f.effect(f"store {pointer}, {f.offset(call, None, n)}")
+    memory = _memory(f, dims, symbols)
+    if sizes:
+        f.return_if(~memory.holds(sizes), f.constant(abi.Status.NEGATIVE_SIZE, _I32))
+
+    private = memory.index(0)
+    for loop in loops:
+        private = private.intrinsic("smax", memory.index(loop.private.bytes))
+    needed = private * f.field(context, _FIELDS["threads"], _I64) + memory.index(shared.bytes)
+    f.effect(f"store {needed}, {f.offset(context, _I64, _FIELDS['scratch_needed'])}")
+    f.return_if(
+        needed > f.field(context, _FIELDS["scratch_size"], _I64), f.constant(abi.Status.NEEDS_SCRATCH, _I32)
+    )
+
+    status = f.constant(abi.Status.OK, _I32)
+    for n, loop in enumerate(loops):
+        if (count := product(loop.grid)) == 1:
+            status |= f.here(_I32, f"call i32 @task{n}({call}, i64 0, i64 0)")
+        else:
+            parallel = f.field(context, _FIELDS["parallel"], None)
+            status |= f.here(
+                _I32, f"call i32 {parallel.text}({context}, ptr @task{n}, {call}, {memory.index(count)})"
+            )
+    return f.finish(status)
+
+
+def _task(n: int, loop: _Loop, shared: Layout, symbols: Sequence[Symbol], target: Target) -> str:
+    f = Function(f"internal i32 @task{n}(ptr %call, i64 %task, i64 %thread) #0", neon=target.is_arm)
+    buffers, dims, context = (f.field(f.named("%call", None), n, None) for n in range(3))
+    memory, group, private = _memory(f, dims, symbols), loop.group, loop.private
+
+    spans: dict[Symbol, Span] = {}
+    task = memory.bind(f.named("%task", _I64), product(loop.grid) - 1)
+    for (along, block), cells, cell in zip(
+        loop.blocks.items(), loop.grid, unravel(task, loop.grid), strict=True
+    ):
+        start = 0 if cells == 1 else memory.bind(memory.index(cell), cells - 1) * block
+        spans[along] = (start, 1 if block == 1 else minimum(block, extent(along) - start))
+
+    scratch = f.field(context, _FIELDS["scratch"], None)
+    own = f.offset(
+        scratch, _BYTE, f.named("%thread", _I64) * memory.index(private.bytes) + memory.index(shared.bytes)
+    )
+    for stage in group.stages:
+        for buffer in (x.buffer for x in stage.accesses):
+            if buffer.argument is not None:
+                memory.bases[buffer] = (f.field(buffers, buffer.argument, None), 0)
+            elif buffer in shared.offsets:
+                memory.bases[buffer] = (f.offset(scratch, _BYTE, memory.index(shared.offsets[buffer])), 0)
+            else:
+                assert group.row is not None
+                first = spans[group.row][0] * (buffer.size // extent(group.row))
+                memory.bases[buffer] = (f.offset(own, _BYTE, memory.index(private.offsets[buffer])), first)
+
+    table = f.field(context, _FIELDS["math"], None)
+    arithmetic = Arithmetic(target, lambda name: f.field(table, abi.MATH_FUNCTIONS.index(name), None))
+    emitters = [
+        StageEmitter(stage, tiling, memory, arithmetic)
+        for stage, tiling in zip(group.stages, loop.schedule.tilings, strict=True)
+    ]
+    failed = f.constant(0, DType.BOOL)
+    for emitter in emitters[: group.band.first if group.band else None]:
+        failed = emitter.emit(spans, failed)
+    if group.band:
+        failed = _band(loop, emitters[group.band.first :], memory, spans, failed)
+    return f.finish(failed.select(f.constant(abi.Status.INDEX_OUT_OF_RANGE, _I32), abi.Status.OK))
+
+
+def _band(
+    loop: _Loop, emitters: Sequence[StageEmitter], memory: Memory, spans: Mapping[Symbol, Span], failed: Value
+) -> Value:
+    f, group, lines = memory.function, loop.group, loop.schedule.lines
+    assert group.row and group.band
+    line = group.band.line
+    trips = ceil_divide(extent(line), lines)
+    with f.loop(memory.index(trips), [failed]) as steps:
+        start = memory.bind(steps.counter, trips - 1) * lines
+        for buffer in dict.fromkeys(
+            x.buffer for stage in group.stages[group.band.first :] for x in stage.stores
+        ):
+            pointer, first = memory.bases[buffer]
+            if buffer in group.band.private:
+                first += start * (buffer.size // extent(group.row) // extent(line))
+            # With its address made in the loop, no load of the buffer is hoisted above the stores.
+            memory.bases[buffer] = (f.here(None, f"getelementptr i8, {pointer}, i64 0"), first)
+        spans = {**spans, line: (start, minimum(lines, extent(line) - start))}
+        for emitter in emitters:
+            steps.carried = [emitter.emit(spans, steps.carried[0])]
+    return steps.carried[0]

@@ -1,0 +1,48 @@
+"""What a contraction fetches ahead of its need, as loads whose values nobody uses."""
+
+from __future__ import annotations
+
+import math
+
+from farm import ops
+from farm.compiler.cpu.schedule import Tiling
+from farm.compiler.loops.strides import contraction, stride, vector_axis
+from farm.compiler.loops.terms import Axis, Load, Stage, Store, extent, subterms
+from farm.ir import Dim
+from farm.ir.dims import ceil_divide, minimum, product, substitute, symbols_of, typical
+
+MAX_LINES = 2  # at each step; with fewer rows than that covers, the hardware's own prefetch does as well
+
+
+def next_panels(stage: Stage, tiling: Tiling) -> list[Load]:
+    """For each step of the sum. They sweep over the next panels while the rows pass over the present ones."""
+    if tiling.prefetch_rows is None or (reuse := contraction(stage, vector_axis(stage))) is None:
+        return []
+    row = next(along for along in reuse.rows if along.name in tiling.unroll)
+    (reduce,) = stage.reduces
+    columns = math.prod(tiling.step(along.name) for along in reuse.columns)
+    depth, height = product(reduce.dims), tiling.step(row.name)
+    rows: Dim = minimum(tiling.prefetch_rows, extent(row)) if tiling.prefetch_rows else extent(row)
+    needed = ceil_divide(columns, ceil_divide(rows, height))
+    lines = min(-(-typical(needed) // ops.PANEL), MAX_LINES)
+    start = substitute(reuse.streamed.offset, dict.fromkeys(reduce.binds, 0))
+    tile = (row % tiling.prefetch_rows if tiling.prefetch_rows else row) // height
+    steps = tile * depth + (reuse.streamed.offset - start) // ops.PANEL
+    first = start + columns * depth + steps * minimum(needed, lines * ops.PANEL)
+    return [
+        Load(reuse.streamed.dtype, reuse.streamed.buffer, dims=(first + n * ops.PANEL,)) for n in range(lines)
+    ]
+
+
+def epilogue(stage: Stage, tiling: Tiling) -> list[Load | Store]:
+    """For each point of a tile: the accesses after its sum that touch new memory at every point."""
+    if not tiling.prefetch_results or (vector := vector_axis(stage)) is None:
+        return []
+    summed = set(subterms(stage.reduces))
+    accesses: list[Load | Store] = [*(load for load in stage.loads if load not in summed), *stage.stores]
+    return [
+        x
+        for x in accesses
+        if {s for s in symbols_of([x.offset]) if isinstance(s, Axis)} == set(stage.axes)
+        and stride(x.offset, vector) == 1
+    ]

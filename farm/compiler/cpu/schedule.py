@@ -1,0 +1,252 @@
+"""Schedules: how a group's loops run on a CPU. They are plain values, chosen by rule and by knobs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from farm import ops
+from farm.compiler.cpu.knobs import Knobs
+from farm.compiler.loops.axes import MAX_JOINED_TERMS
+from farm.compiler.loops.groups import Group
+from farm.compiler.loops.materialise import cost
+from farm.compiler.loops.strides import (
+    LANES,
+    Contraction,
+    broadcast_loads,
+    contraction,
+    sliding_axis,
+    stride,
+    strides,
+    tileable,
+    transposed_axis,
+    vector_axis,
+)
+from farm.compiler.loops.terms import Apply, Stage, extent
+from farm.ir import Symbol
+from farm.ir.dims import bounds, typical
+from farm.runtime.targets import Target
+
+UNROLLED_WORK = 12  # a body with more instructions than this is unrolled less
+FOLDED_WORK, MAX_FOLDED_ROWS = 32, 8  # in the rows that are summed together
+TRANSPOSE_BLOCK = 64
+ENOUGH_TASKS = 32
+STREAMING_ELEMENTS = 1 << 17
+STREAMING_LANES = 8  # measured: such loops are 3 to 10% faster than with 512-bit vectors
+MAX_TILE_ROWS = 12
+ARM_WINDOWS = 2, 6  # vectors by windows: the most whose sums, inputs and weights fit in the registers
+SHORT_SUM = 160  # measured: up to here, tiles of one panel are 5 to 15% faster, and half the code
+TILE_PRODUCTS = 20  # in an inner loop's body: enough to hide its overhead; more tempt LLVM into spilling
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """One stage's loops, by axis name. A tile is `unroll` copies of the body along each axis."""
+
+    order: tuple[str, ...]
+    vector: str | None = None
+    lanes: int = 1
+    unroll: dict[str, int] = field(default_factory=dict)
+    transposed: str | None = None  # loads that are contiguous along this axis are transposed in registers
+    by_lane: str | None = None  # broadcast operands are loaded a vector at a time along this axis
+    prefetch_rows: int | None = None  # fetch the next panel over this many rows; 0 is all of them
+    prefetch_results: bool = False  # fetch what a tile's epilogue reads and writes, while its sum runs
+
+    def step(self, name: str) -> int:
+        return self.unroll.get(name, 1) * (self.lanes if name == self.vector else 1)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A task takes `blocks` steps along each of these axes, outermost first, and all of the others."""
+
+    blocks: dict[str, int]
+    tilings: tuple[Tiling, ...]
+    lines: int = 0  # that a band takes at a time
+
+
+def choose_schedule(group: Group, target: Target, knobs: Sequence[Knobs]) -> Schedule:
+    """With knobs for each of the group's stages."""
+    schedules = [_schedule_stage(stage, target, own) for stage, own in zip(group.stages, knobs, strict=True)]
+    if group.row is None:
+        return schedules[0]
+    tilings = tuple(schedule.tilings[0] for schedule in schedules)
+    if band := group.band:
+        line_bytes = 4 * max(typical(b.size // extent(group.row) // extent(band.line)) for b in band.private)
+        # Only an axis of unknown size has the code for a part of a vector at every cut.
+        whole = (t for t in tilings if t.vector != band.line.name or isinstance(extent(band.line), int))
+        step = math.lcm(*(tiling.step(band.line.name) for tiling in whole))
+        lines = _even_block(band.line, knobs[0].row_bytes // len(band.private) // line_bytes, step)
+        return Schedule({group.row.name: 1}, tilings, lines)
+    row_bytes = 4 * max(_elements(stage, stage.axes[1:]) for stage in group.stages)
+    step = math.lcm(*(tiling.step(group.row.name) for tiling in tilings))
+    return Schedule({group.row.name: _even_block(group.row, knobs[0].row_bytes // row_bytes, step)}, tilings)
+
+
+def _elements(stage: Stage, axes: tuple[Symbol, ...] = ()) -> int:
+    """How often the innermost body runs, over these axes."""
+    reduced = stage.reduces[0].binds if stage.reduces else ()
+    return math.prod(typical(extent(along)) for along in (*axes, *reduced))
+
+
+def _work(stage: Stage) -> int:
+    computing = sum(cost(term.op, term.dtype) for term in stage.terms if isinstance(term, Apply))
+    return computing + len(stage.loads) + len(stage.stores)
+
+
+def _even_block(along: Symbol, most: int, step: int = 1) -> int:
+    """A multiple of `step`, near `most`, that cuts the axis into parts of about one size."""
+    size, most = extent(along), max(most // step, 1) * step
+    if isinstance(size, int):
+        most = -(-size // -(-size // most))
+    return -(-most // step) * step
+
+
+def _schedule_stage(stage: Stage, target: Target, knobs: Knobs) -> Schedule:
+    order = tuple(along.name for along in stage.axes)
+    vector = vector_axis(stage)
+    if vector is None:
+        return Schedule(_blocks(stage, Tiling(order), knobs), (Tiling(order),))
+    varying = [term.dtype.size for term in stage.terms if vector in term.symbols]
+    lanes = _lanes(vector, target.vector_bytes // max([4, *varying]))
+    lanes = min(lanes, knobs.lanes or lanes)
+    if reuse := contraction(stage, vector):
+        return _schedule_contraction(stage, reuse, vector, lanes, target, knobs)
+
+    order = tuple(sorted(order, key=lambda name: name == vector.name))
+    if along := sliding_axis(stage, vector):
+        # Neighbouring windows share their loads, which stay in registers beside the accumulators.
+        tap = stage.reduces[0].binds[-1]
+        width, height = ARM_WINDOWS if target.is_arm else (1, MAX_TILE_ROWS)
+        most = min(target.registers // 4, knobs.height or height)
+        unroll = {along.name: _even_block(along, most), tap.name: typical(extent(tap))}
+        tiling = Tiling(order, vector.name, lanes, {**unroll, vector.name: knobs.width or width})
+        return Schedule(_blocks(stage, tiling, knobs), (tiling,))
+
+    if across := transposed_axis(stage, vector):
+        lanes = min(_lanes(across, lanes), lanes if knobs.lanes or _work(stage) <= 4 else 8)
+        order = tuple(sorted(order, key=lambda name: (name == vector.name, name == across.name)))
+        tiling = Tiling(order, vector.name, lanes, {across.name: lanes}, transposed=across.name)
+        return Schedule(_blocks(stage, tiling, knobs, {vector.name: TRANSPOSE_BLOCK * 4}), (tiling,))
+
+    if not knobs.lanes and _only_streams(stage):
+        lanes = min(lanes, STREAMING_LANES)
+    # Several accumulators hide a reduction's latency; other loops only need to hide their own overhead.
+    widest = 2 if not stage.reduces else 8 if vector in stage.axes else 4
+    most = knobs.width or min(_power_of_two_below(UNROLLED_WORK * widest // _work(stage)), widest)
+    vectors = -(-typical(extent(vector)) // lanes)
+    if None in strides(stage, vector) and vectors * lanes < LANES**2 and len(stage.terms) <= MAX_JOINED_TERMS:
+        most = vectors  # which makes each vector's pattern of lanes a constant
+    unroll = {vector.name: min(most, vectors)}
+    if vector not in stage.axes and stage.axes and stage.axes[-1] in tileable(stage):
+        # Folding the lanes is most of a short row's work, and several rows can share it.
+        rows = knobs.height or _power_of_two_below(FOLDED_WORK // (vectors * _work(stage)))
+        unroll[stage.axes[-1].name] = min(rows, lanes, MAX_FOLDED_ROWS, typical(extent(stage.axes[-1])) or 1)
+    tiling = Tiling(order, vector.name, lanes, unroll)
+    return Schedule(_blocks(stage, tiling, knobs), (tiling,))
+
+
+def _power_of_two_below(n: int) -> int:
+    return 1 << max(n.bit_length() - 1, 0)
+
+
+def _lanes(along: Symbol, most: int) -> int:
+    longest = int(min(bounds(extent(along))[1], most))
+    return 1 << max(longest - 1, 0).bit_length()
+
+
+def _only_streams(stage: Stage) -> bool:
+    """Whether it does next to nothing with words that come from beyond the second-level cache."""
+    is_light = not stage.reduces and _work(stage) < UNROLLED_WORK
+    in_memory = all(buffer.argument is not None and buffer.dtype.size >= 4 for buffer in stage.writes)
+    return is_light and in_memory and _elements(stage, stage.axes) >= STREAMING_ELEMENTS
+
+
+def _blocks(
+    stage: Stage, tiling: Tiling, knobs: Knobs, limits: dict[str, int] | None = None
+) -> dict[str, int]:
+    """Give a task whole inner loops until it has enough work, and part of the next."""
+    axes = {along.name: along for along in stage.axes}
+    work = _work(stage) * _elements(stage)
+    blocks: dict[str, int] = {}
+    # A task has all of an ordered axis, wherever its loop is.
+    for name in sorted(tiling.order, key=lambda name: axes[name] == stage.ordered)[::-1]:
+        most = min(knobs.task_work // work, (limits or {}).get(name, knobs.task_work))
+        block = _even_block(axes[name], most, tiling.step(name))
+        if axes[name] == stage.ordered:
+            block = typical(extent(axes[name]))
+        elif block < bounds(extent(axes[name]))[1]:
+            blocks[name] = block
+        work *= min(block, typical(extent(axes[name])))
+    return dict(reversed(blocks.items()))
+
+
+def _register_tile(
+    reuse: Contraction, vector: Symbol, row: Symbol | None, lanes: int, width: int, height: int
+) -> tuple[float, dict[str, int]]:
+    """The loads for each product, and the unrolling, of a tile of at most this many vectors and rows."""
+    unroll: dict[str, int] = {}
+    filled = 1.0
+    for column in sorted(reuse.columns, key=lambda along: along == vector)[::-1]:
+        available = max(-(-typical(extent(column)) // (lanes if column == vector else 1)), 1)
+        unroll[column.name] = min(max(width // math.prod(unroll.values()), 1), available)
+        filled *= available / -(-available // unroll[column.name])
+    if row is None:
+        return 1 + 1 / filled, unroll
+    rows, unroll[row.name] = max(typical(extent(row)), 1), _even_block(row, height)
+    return -(-rows // unroll[row.name]) / rows + 1 / filled, unroll
+
+
+def _schedule_contraction(
+    stage: Stage, reuse: Contraction, vector: Symbol, lanes: int, target: Target, knobs: Knobs
+) -> Schedule:
+    row = max(reversed(reuse.rows), key=lambda along: min(typical(extent(along)), 48), default=None)
+    panel = max(ops.PANEL // lanes, 1)
+    is_short = (
+        _elements(stage) <= SHORT_SUM and row is not None and reuse.streamed.buffer.argument is not None
+    )
+    depth = stage.reduces[0].binds[-1]
+    # NEON multiplies by one lane of a register, so one load of a row serves several steps of the sum.
+    by_lane = target.is_arm and lanes > 1 and bool(broadcast_loads(stage, vector, depth))
+    widest = panel if is_short else max(target.registers // 8, panel)
+    widths = [knobs.width] if knobs.width else range(widest, 0, -panel)
+
+    def tile(width: int) -> tuple[float, dict[str, int]]:
+        # Accumulators fill the registers, less one for each streamed vector and those for the broadcast.
+        fitting = (target.registers - (1 if knobs.height else 2) - width) // width
+        if target.is_arm:  # each row keeps a register
+            fitting = (target.registers - 1 - width) // (width + 1)
+        return _register_tile(reuse, vector, row, lanes, width, min(fitting, knobs.height or MAX_TILE_ROWS))
+
+    _, unroll = min(map(tile, widths), key=lambda found: found[0])
+    steps = knobs.depth or (lanes if by_lane else min(-(-TILE_PRODUCTS // math.prod(unroll.values())), 4))
+    unroll[depth.name] = min(steps, typical(extent(depth)))
+
+    # Rows run innermost, so that each panel is fetched from memory once and then reused from cache.
+    outer = [along for along in stage.axes if along not in reuse.rows]
+    order = tuple(along.name for along in (*outer, *sorted(reuse.rows, key=lambda along: along == row)))
+    tiling = Tiling(order, vector.name, lanes, unroll, by_lane=depth.name if by_lane else None)
+    if _elements(stage, stage.axes) <= knobs.task_work * 4:
+        return Schedule({}, (tiling,))
+    blocks = {along.name: tiling.step(along.name) for along in outer}
+    span = 0
+    budget = knobs.operand_bytes // (4 * _elements(stage))
+    for along in sorted(reuse.rows, key=lambda along: along != row):
+        block = _even_block(along, budget, tiling.step(along.name))
+        if block < bounds(extent(along))[1]:
+            blocks = {along.name: block, **blocks}
+            span = block if along == row else span
+        budget //= min(block, typical(extent(along)))
+    # For many threads, cut the rows too. These cuts go innermost, so that one thread still keeps its panel.
+    tasks = math.prod(-(-typical(extent(x)) // blocks[x.name]) for x in stage.axes if x.name in blocks)
+    for along in reuse.rows:
+        if along.name not in blocks and tasks < ENOUGH_TASKS:
+            least = knobs.task_work * 8 * typical(extent(along)) * tasks // _elements(stage, stage.axes)
+            most = max(typical(extent(along)) * tasks // ENOUGH_TASKS, least)
+            blocks[along.name] = _even_block(along, most, tiling.step(along.name))
+            tasks *= -(-typical(extent(along)) // blocks[along.name])
+    packed = stride(reuse.streamed.offset, depth) == ops.PANEL and reuse.streamed.buffer.argument is not None
+    prefetch = span if knobs.prefetch and packed and row and row in tileable(stage) else None
+    is_far = 4 * math.prod(typical(extent(along)) for along in stage.axes) >= knobs.far_bytes
+    return Schedule(blocks, (replace(tiling, prefetch_rows=prefetch, prefetch_results=is_far),))

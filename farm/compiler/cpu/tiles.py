@@ -1,0 +1,239 @@
+"""A stage's loops, cut into tiles.
+
+A tile is several points of the loop nest, each a scalar or a vector, that are computed together and
+share one reduction loop. Equal loads are made once, so a MatMul's register-blocked micro-kernel, a row
+sum with several accumulators, and a plain vector loop are all the same code.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import product
+from typing import TypeAlias
+
+from farm import ops
+from farm.compiler.codegen.arithmetic import Arithmetic
+from farm.compiler.codegen.builder import Value
+from farm.compiler.codegen.evaluator import Evaluator, Point
+from farm.compiler.codegen.memory import Memory
+from farm.compiler.codegen.shuffles import folded, transposed
+from farm.compiler.cpu import prefetch
+from farm.compiler.cpu.schedule import Tiling
+from farm.compiler.loops.lower import APPROXIMATED
+from farm.compiler.loops.strides import broadcast_loads, slope
+from farm.compiler.loops.terms import (
+    Apply,
+    Load,
+    Reduce,
+    Stage,
+    Store,
+    extent,
+    subterms,
+    unproved,
+)
+from farm.ir import Dim, DType, Expr, Symbol
+from farm.ir.dims import ceil_divide, substitute
+
+NEON_EPILOGUE_VECTORS = 2  # at a time: a polynomial's constants take the rest of the registers
+
+Span: TypeAlias = tuple[Dim, Dim]  # start and count
+
+
+Body: TypeAlias = Callable[[list[Point], list[Value]], list[Value]]
+
+
+class StageEmitter(Evaluator):
+    def __init__(self, stage: Stage, tiling: Tiling, memory: Memory, arithmetic: Arithmetic) -> None:
+        super().__init__(stage, memory, arithmetic)
+        self._tiling = tiling
+        self._lane = memory.lane(tiling.lanes)
+        self._next_panels = prefetch.next_panels(stage, tiling)
+        self._epilogue = prefetch.epilogue(stage, tiling)
+        self._rolled = _rolled_axis(stage, tiling)
+
+    def emit(self, spans: Mapping[Symbol, Span], failed: Value) -> Value:
+        """Run the stage over these parts of its axes. Returns `failed`, or-ed with any bad index."""
+        self._failed = failed
+        axes = sorted(self._stage.axes, key=lambda along: self._tiling.order.index(along.name))
+        self._nest(
+            [(along, spans.get(along, (0, extent(along)))) for along in axes], [Point({})], [], self._tile
+        )
+        return self._failed
+
+    def _fail(self, fault: Value, point: Point) -> None:
+        self._failed |= fault
+
+    def _nest(
+        self, loops: Sequence[tuple[Symbol, Span]], points: list[Point], carried: list[Value], body: Body
+    ) -> list[Value]:
+        """Call `body` on each tile of the loops, threading `carried` through."""
+        if not loops:
+            return body(points, carried)
+        along, (start, count) = loops[0]
+        width = self._tiling.lanes if along.name == self._tiling.vector else 1
+        lane = self._lane if width > 1 else 0
+        end = start + count
+        for size, trips, ragged in self._segments(along, count, width):
+
+            def tile(
+                first: Dim, carried: list[Value], size: int = size, ragged: bool = ragged
+            ) -> list[Value]:
+                copies = [
+                    Point(
+                        {along: first + n + lane},
+                        unproved([(end - first - n if ragged else size - n) - 1 - lane]),
+                    )
+                    for n in range(0, size, width)
+                ]
+                # In this order a MatMul tile goes row by row, and holds one broadcast at a time.
+                tiled = [point | copy for copy in copies for point in points]
+                return self._nest(loops[1:], tiled, carried, body)
+
+            if trips == 1:
+                carried = tile(start, carried)
+            elif trips != 0:
+                known = dict(self._known)  # what the loop computes or checks does not hold after it
+                with self._f.loop(self._memory.index(trips), [self._failed, *carried]) as loop:
+                    self._failed = loop.carried[0]
+                    inner = tile(start + self._memory.bind(loop.counter, trips - 1) * size, loop.carried[1:])
+                    loop.carried = [self._failed, *inner]
+                self._failed, *carried = loop.carried
+                self._known = known
+            start += trips * size
+        return carried
+
+    def _segments(self, along: Symbol, count: Dim, width: int) -> Iterator[tuple[int, Dim, bool]]:
+        """Tile size, trips, and whether a test must find the end: whole tiles first, then the remainder."""
+        step = self._tiling.step(along.name)
+        # Tasks take whole tiles, so whichever is last has the axis's own remainder.
+        whole = extent(along) if isinstance(count, Expr) and along in self._stage.axes else count
+        if isinstance(whole, int):
+            sizes = [step, whole % step] if whole % step else [step]
+        elif width == 1:
+            sizes = sorted({step, min(step, 2), 1}, reverse=True)
+        else:
+            yield step, count // step, False
+            yield width, ceil_divide(count % step, width), True
+            return
+        for size in sizes:
+            yield size, count // size, False
+            count = count % size
+
+    def _tile(self, points: list[Point], _: list[Value]) -> list[Value]:
+        for point in points:
+            self._prefetch(self._epilogue, point)
+        for reduce in self._stage.reduces:
+            self._reduce(reduce, points)
+        self._load_transposed(points)
+        row = self._rolled
+        first = [point for point in points if not row or point.at[row] == points[0].at[row]]
+        if row and len(first) < len(points):
+            self._store_by_row(row, first, points)
+        else:
+            self._store(self._stage.final_stores, points)
+        return []
+
+    def _store_by_row(self, row: Symbol, first: list[Point], points: list[Point]) -> None:
+        """The epilogue of the tile's `first` row, in a loop that takes the sums from the stack."""
+        f, (reduce,) = self._f, self._stage.reduces
+        height, sums = len(points) // len(first), [self._value(reduce, point) for point in points]
+        array, known = f.array(sums), dict(self._known)
+        width = NEON_EPILOGUE_VECTORS if f.neon else len(first)
+        for start in range(0, len(first), width):
+            with f.loop(f.constant(height, DType.INT64), [self._failed]) as loop:
+                self._failed = loop.carried[0]
+                down = self._memory.bind(loop.counter, height - 1)
+                moved = [point | Point({row: point.at[row] + down}) for point in first[start : start + width]]
+                for n, point in enumerate(moved, start):
+                    total = f.item(array, loop.counter * len(first) + n, sums[0])
+                    self._known[self._key(reduce, point)] = total
+                self._store(self._stage.final_stores, moved)
+                loop.carried = [self._failed]
+            (self._failed,), self._known = loop.carried, dict(known)
+
+    def _reduce(self, reduce: Reduce, tile: list[Point]) -> None:
+        """One loop nest for all the tile's points."""
+        f, tiling, body = self._f, self._tiling, reduce.args[0]
+        points = list({self._key(reduce, point): point for point in tile}.values())
+        horizontal = any(along.name == tiling.vector for along in reduce.binds)
+        in_lanes = horizontal or any(along.name == tiling.vector for along in reduce.symbols)
+        identity = f.constant(
+            ops.identity(reduce.combine, reduce.dtype), reduce.dtype, tiling.lanes if in_lanes else 1
+        )
+        slots = tiling.unroll.get(tiling.vector or "", 1) if horizontal else 1
+        combine = partial(self._arithmetic.apply, reduce.combine)
+
+        def accumulate(steps: list[Point], totals: list[Value]) -> list[Value]:
+            totals = list(totals)
+            self._load_by_lane(points, steps)
+            for n, step in enumerate(steps):
+                self._prefetch(self._next_panels, points[0] | step)
+                for m, point in enumerate(points):
+                    value = self._value(body, point | step)
+                    if step.tail:
+                        value = self._memory.holds(step.tail).select(value, identity)
+                    slot = m * slots + n % slots
+                    totals[slot] = combine(value, totals[slot])
+            if stores := self._stage.inner_stores:
+                self._store(stores, [point | step for step in steps for point in tile])
+            return totals
+
+        loops = [
+            (r, (0, substitute(count, points[0].at)))
+            for r, count in zip(reduce.binds, reduce.dims, strict=True)
+        ]
+        totals = self._nest(loops, [Point({})], [identity] * (len(points) * slots), accumulate)
+        results = []
+        for m in range(len(points)):
+            parts = totals[m * slots : (m + 1) * slots]
+            while len(parts) > 1:
+                parts = [*parts[2:], combine(*parts[:2])]
+            results += parts
+        for point, result in zip(points, folded(results, combine) if horizontal else results, strict=True):
+            self._known[self._key(reduce, point)] = result
+
+    def _prefetch(self, accesses: Sequence[Load | Store], point: Point) -> None:
+        for access in accesses:
+            first = {s: substitute(dim, {self._lane: 0}) for s, dim in point.at.items()}  # type: ignore[dict-item]
+            self._memory.prefetch(access.buffer, substitute(access.offset, first))
+
+    def _load_by_lane(self, points: list[Point], steps: list[Point]) -> None:
+        """Read what a vector's worth of steps will broadcast, with one load for each row."""
+        named = {along.name: along for along in (*self._stage.axes, *steps[0].at)}
+        depth, vector = named.get(self._tiling.by_lane or ""), named.get(self._tiling.vector or "")
+        if not depth or not vector:
+            return
+        lanes = self._tiling.lanes
+        for load, point in product(broadcast_loads(self._stage, vector, depth), points):
+            for first in range(0, len(steps) - lanes + 1, lanes):
+                at = {**point.at, **steps[first].at, depth: steps[first].at[depth] + self._lane}
+                row = self._value(load, Point(at))
+                for lane, step in enumerate(steps[first : first + lanes]):
+                    self._known[self._key(load, point | step)] = row.shuffle([lane])
+
+    def _load_transposed(self, points: list[Point]) -> None:
+        """Where a tile is square, read strided operands along their own rows, and transpose them."""
+        named = {along.name: along for along in self._stage.axes}
+        across, vector = named.get(self._tiling.transposed or ""), named.get(self._tiling.vector or "")
+        if not across or not vector or len(points) != self._tiling.lanes or points[0].tail:
+            return
+        corner = points[0].at
+        for load in self._stage.loads:
+            placed = all(s in corner or s in self._memory.values for s in load.symbols)
+            if placed and slope(load.offset, across) == 1 and slope(load.offset, vector) not in (0, 1):
+                swapped = (
+                    {across: corner[across] + self._lane, vector: corner[vector] - self._lane + n}
+                    for n in range(len(points))
+                )
+                rows = [self._compute(load, points[0] | Point(at)) for at in swapped]
+                for point, column in zip(points, transposed(rows), strict=True):
+                    self._known[self._key(load, point)] = column
+
+
+def _rolled_axis(stage: Stage, tiling: Tiling) -> Symbol | None:
+    """A tile's rows, if a copy of the epilogue for each would be most of the build's time."""
+    after = set(stage.terms).difference(subterms(stage.reduces))
+    if len(stage.reduces) != 1 or not any(isinstance(t, Apply) and t.op in APPROXIMATED for t in after):
+        return None
+    return next((along for along in stage.axes if along.name == tiling.order[-1] != tiling.vector), None)

@@ -1,0 +1,134 @@
+"""What the threads of a block have in common: their numbers, shared memory, barriers and shuffles."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+
+from farm.compiler.codegen.arithmetic import Arithmetic
+from farm.compiler.codegen.builder import Value
+from farm.compiler.codegen.evaluator import Evaluator, Point
+from farm.compiler.gpu.memory import DeviceMemory
+from farm.compiler.gpu.schedule import THREADS, WARP
+from farm.compiler.loops.lower import unravel
+from farm.compiler.loops.terms import Buffer, Stage, unproved
+from farm.ir import Dim, DType, Symbol
+from farm.ir.dims import bounds, minimum, product
+from farm.runtime.abi import Status
+from farm.runtime.cuda.abi import ALIGNMENT
+
+_WORD = DType.UINT32
+_MAX_WORDS = 8  # that a thread hands to the others at once
+
+
+class Block:
+    """Every thread must reach each barrier and shuffle, so none returns early: a spare one stores nothing."""
+
+    def __init__(self, name: str, memory: DeviceMemory, arithmetic: Arithmetic) -> None:
+        self.memory, self.arithmetic, self._f = memory, arithmetic, memory.function
+        self.thread = memory.bind(self._register("tid"), THREADS - 1)
+        self._name, self._bytes = f"@{name}_shared", 0
+        self._shared: list[Buffer] = []
+        self._exchange = Buffer("exchange", _WORD, _MAX_WORDS * THREADS)
+
+    def _register(self, name: str) -> Value:
+        return self._f.call(f"llvm.nvvm.read.ptx.sreg.{name}.x", _WORD, 1).convert("zext", DType.INT64)
+
+    def number(self, blocks: Dim) -> Dim:
+        return 0 if blocks == 1 else self.memory.bind(self._register("ctaid"), blocks - 1)
+
+    def place(self, number: Dim, counts: dict[Symbol, Dim], *, is_inside: bool = False) -> Point:
+        """The point with this number, row-major. Past the last is the last, with a tail that fails."""
+        size = product(counts.values())
+        tail = () if is_inside else unproved([size - 1 - number])
+        index = unravel(
+            self.named(minimum(number, size - 1), size) if tail else number, list(counts.values())
+        )
+        return Point(dict(zip(counts, map(self.named, index, counts.values()), strict=True)), tail)
+
+    def named(self, index: Dim, count: Dim) -> Dim:
+        """As one symbol, which keeps the expressions over it short."""
+        return index if isinstance(index, int) else self.memory.bind(self.memory.index(index), count - 1)
+
+    def share(self, buffer: Buffer, size: Dim, copies: int = 1, copy: Dim = 0, first: Dim = 0) -> None:
+        """Keep `size` of its elements, from `first` on, in this one of some copies in shared memory."""
+        each = -(-int(bounds(size)[1]) * buffer.dtype.size // ALIGNMENT) * ALIGNMENT
+        start = self.memory.index(self._bytes + copy * each)
+        text = f"getelementptr i8, ptr addrspacecast (ptr addrspace(3) {self._name} to ptr), {start}"
+        self.memory.bases[buffer] = self._f.here(None, text), first
+        self._shared.append(buffer)
+        self._bytes += copies * each
+
+    def declarations(self) -> list[str]:
+        text = f"{self._name} = internal addrspace(3) global [{self._bytes} x i8] undef, align {ALIGNMENT}"
+        return [text] if self._shared else []
+
+    def barrier(self) -> None:
+        self._f.effect("call void @llvm.nvvm.barrier.cta.sync.aligned.all(i32 0)")
+
+    def refresh(self, buffer: Buffer) -> None:
+        """Give it a new address, so that no load of it is hoisted above here."""
+        pointer, first = self.memory.bases[buffer]
+        self.memory.bases[buffer] = self._f.here(None, f"getelementptr i8, {pointer}, i64 0"), first
+
+    def prepare_to_fold(self) -> None:
+        """Outside every loop."""
+        if self._exchange not in self._shared:
+            self.share(self._exchange, self._exchange.size)
+
+    def fold(self, x: Value, apart: int, count: int, combine: Callable[[Value, Value], Value]) -> Value:
+        """Combine the values of each `count` threads that lie `apart` from one another. The first has it."""
+        distance = apart
+        while distance < min(apart * count, WARP):
+            x = combine(x, _from_words([self._shuffled(word, distance) for word in _words(x)], x))
+            distance *= 2
+        if distance == apart * count:
+            return x
+        memory, exchange, original = self.memory, self._exchange, self.memory.bases[self._exchange]
+        places = [n * THREADS for n in range(len(_words(x)))]
+        for place, word in zip(places, _words(x), strict=True):
+            memory.store(exchange, place + self.thread, word, ())
+        self.barrier()
+        self.refresh(exchange)
+        first = self.thread // (apart * count) * (apart * count) + self.thread % distance
+        parts = [
+            _from_words([memory.load(exchange, place + first + other, (), ()) for place in places], x)
+            for other in range(0, apart * count, distance)
+        ]
+        self.barrier()
+        memory.bases[exchange] = original
+        return reduce(combine, parts)
+
+    def _shuffled(self, word: Value, distance: int) -> Value:
+        text = f"call i32 @llvm.nvvm.shfl.sync.bfly.i32(i32 -1, {word}, i32 {distance}, i32 {WARP - 1})"
+        return self._f.here(_WORD, text)
+
+
+def _words(x: Value) -> list[Value]:
+    if x.lanes > 1:
+        return [word for lane in range(x.lanes) for word in _words(x.shuffle([lane]))]
+    if x.dtype.size < 8:
+        return [x.bitcast(_WORD) if x.dtype.is_float else x.convert("zext", _WORD)]
+    bits = x.bitcast(DType.UINT64)
+    return [half.convert("trunc", _WORD) for half in (bits, bits >> 32)]
+
+
+def _from_words(words: Sequence[Value], like: Value) -> Value:
+    if like.dtype.size < 8:
+        lanes = [word.convert("bitcast" if like.dtype.is_float else "trunc", like.dtype) for word in words]
+    else:
+        wide = [word.convert("zext", DType.UINT64) for word in words]
+        lanes = [
+            (low | (high << 32)).bitcast(like.dtype) for low, high in zip(wide[::2], wide[1::2], strict=True)
+        ]
+    return like.function.pack(lanes) if like.lanes > 1 else lanes[0]
+
+
+class BlockEvaluator(Evaluator):
+    def __init__(self, stage: Stage, block: Block) -> None:
+        super().__init__(stage, block.memory, block.arithmetic)
+        self._block = block
+
+    def _fail(self, fault: Value, point: Point) -> None:
+        with self._f.when(fault & self._memory.holds(point.tail)):  # a spare thread may read anything
+            self._f.effect(f"store i32 {Status.INDEX_OUT_OF_RANGE.value}, ptr %status, align 4")

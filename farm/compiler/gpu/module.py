@@ -1,0 +1,78 @@
+"""A whole kernel as LLVM IR for a GPU: an entry for each schedule, and a header that lists them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from farm.compiler.codegen.arithmetic import Arithmetic
+from farm.compiler.codegen.builder import Function, Value
+from farm.compiler.codegen.scratch import Layout
+from farm.compiler.gpu import library
+from farm.compiler.gpu.block import Block
+from farm.compiler.gpu.memory import ZEROS, DeviceMemory
+from farm.compiler.gpu.schedule import THREADS, Product, Rows, Schedule, Transposition, Walk
+from farm.compiler.gpu.tiles import Multiplier, Transposer
+from farm.compiler.gpu.walks import emit_rows, emit_walk
+from farm.compiler.loops.terms import Buffer, Guard
+from farm.errors import FarmError
+from farm.ir import Dim, DType, Symbol
+from farm.ir.dim_text import dim_text
+from farm.runtime.cuda import abi
+from farm.runtime.targets import Target
+
+_ATTRIBUTES = f'attributes #0 = {{ nounwind convergent "nvvm.maxntid"="{THREADS}" }}'
+
+
+def emit_module(
+    schedules: Sequence[Schedule], arguments: int, symbols: Sequence[Symbol], sizes: Guard, target: Target
+) -> tuple[abi.Header, str]:
+    parameters = [f"ptr %b{n}" for n in range(arguments)] + [f"i64 %s{n}" for n in range(len(symbols))]
+    parameters += ["ptr %scratch", "ptr %status"]
+    if len(parameters) > abi.MAX_PARAMETERS:
+        problem = (
+            f"it has {len(parameters) - 2} tensors and sizes; a GPU takes at most {abi.MAX_PARAMETERS - 2}"
+        )
+        raise FarmError(problem, hint="split the kernel")
+    scratch = Layout({x: x.size for schedule in schedules for x in _buffers(schedule) if x.argument is None})
+    called: set[str] = set()
+    entries, texts = [], [ZEROS]
+    for n, schedule in enumerate(schedules):
+        name = f"farm_stage{n}"
+        f = Function(f"ptx_kernel void @{name}({', '.join(parameters)}) #0")
+        memory = DeviceMemory(f)
+        memory.values.update({symbol: f.named(f"%s{k}", DType.INT64) for k, symbol in enumerate(symbols)})
+        for buffer in _buffers(schedule):
+            if buffer.argument is None:
+                start = memory.index(scratch.offsets[buffer])
+                memory.bases[buffer] = f.offset(f.named("%scratch", None), DType.UINT8, start), 0
+            else:
+                memory.bases[buffer] = f.named(f"%b{buffer.argument}", None), 0
+
+        def function(wanted: str, f: Function = f) -> Value:
+            called.add(wanted)
+            return f.named(f"@farm_{wanted}", None)
+
+        block = Block(name, memory, Arithmetic(target, function))
+        entries.append(abi.Entry(name, dim_text(_emit(schedule, block)), THREADS))
+        texts += [*block.declarations(), f.finish(None)]
+    header = abi.Header(1, tuple(entries), dim_text(scratch.bytes), tuple(map(dim_text, sizes)))
+    return header, "\n".join([*texts, *library.definitions(called), _ATTRIBUTES])
+
+
+def _buffers(schedule: Schedule) -> Iterator[Buffer]:
+    """Those in global memory."""
+    walks, private = (schedule.walks, schedule.private) if isinstance(schedule, Rows) else ([schedule], ())
+    for walk in walks:
+        yield from (x.buffer for x in walk.stage.accesses if x.buffer not in private)
+
+
+def _emit(schedule: Schedule, block: Block) -> Dim:
+    match schedule:
+        case Walk():
+            return emit_walk(schedule, block)
+        case Rows():
+            return emit_rows(schedule, block)
+        case Transposition():
+            return Transposer(schedule, block).emit()
+        case Product():
+            return Multiplier(schedule, block).emit()

@@ -1,0 +1,185 @@
+"""How a kernel's stages are spread over a GPU's threads. Each schedule is a plain value, and one launch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from farm.compiler.loops.groups import Group
+from farm.compiler.loops.strides import contraction, slope, strides, tileable, transposed_axis, vector_axis
+from farm.compiler.loops.terms import Axis, Buffer, Load, Stage, extent, subterms
+from farm.ir import Dim, Symbol
+from farm.ir.dims import bounds, exact_quotient, typical
+
+THREADS, WARP = 256, 32  # in a block, and in a warp
+SIDE = 16  # of a block, where its threads stand in a square
+ACCESS_BYTES = 16  # the most that one instruction loads
+ENOUGH_BLOCKS = 128  # about one for each multiprocessor
+PRIVATE_BYTES = 1 << 15  # of a block's 48 KiB of shared memory
+STEPS = 4  # of a sum for each thread, before more threads are worth their folding
+MIN_ABREAST = 4  # threads that go down neighbouring columns: fewer would waste the memory's sectors
+MIN_SIDE = 8  # of a tile's worth of work
+MAX_TRANSPOSED = 4  # operands
+LIGHT_TERMS = 16  # in a body or an epilogue of which a thread may hold many copies
+
+
+@dataclass(frozen=True)
+class Walk:
+    """Threads take a stage's points in turn, `lanes` of `vector` at a time, and `split` share each sum."""
+
+    stage: Stage
+    vector: Symbol | None
+    lanes: int
+    split: int
+
+    @property
+    def is_horizontal(self) -> bool:
+        return self.vector is not None and self.vector not in self.stage.axes
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A team of threads takes a row through several stages. What is `private` lies in shared memory."""
+
+    row: Symbol
+    team: int
+    walks: tuple[Walk, ...]
+    private: tuple[Buffer, ...]
+
+
+@dataclass(frozen=True)
+class Transposition:
+    """A block reads a square of `loads` along `across`, and writes its results along `vector`."""
+
+    stage: Stage
+    vector: Symbol
+    across: Symbol
+    loads: tuple[Load, ...]
+
+
+@dataclass(frozen=True)
+class Product:
+    """A block passes `depth` steps of both operands through shared memory. A thread has a `side` squared."""
+
+    stage: Stage
+    rows: tuple[Symbol, ...]
+    columns: tuple[Symbol, ...]
+    side: int
+    depth: int
+
+
+Schedule: TypeAlias = Walk | Rows | Transposition | Product
+
+
+def can_join(stage: Stage) -> bool:
+    """Whether it may run row by row with others, and so do without a tile."""
+    return _tiled(stage) is None
+
+
+def choose_schedules(groups: Sequence[Group]) -> Iterator[Schedule]:
+    for group in groups:
+        if rows := _rows(group):
+            yield rows
+        else:
+            yield from (_tiled(stage) or _walk(stage, None, THREADS) for stage in group.stages)
+
+
+def _size(axes: Iterable[Symbol]) -> int:
+    return math.prod(typical(extent(along)) for along in axes)
+
+
+def _power_of_two_above(n: int) -> int:
+    return 1 << max(n - 1, 0).bit_length()
+
+
+def _team(steps: int) -> int:
+    """A warp if there is work for one, so that its loads are coalesced."""
+    wanted = _power_of_two_above(steps)
+    return min(max(wanted // STEPS, min(wanted, WARP)), THREADS)
+
+
+def _rows(group: Group) -> Rows | None:
+    if (row := group.row) is None:
+        return None
+    steps = max(
+        _size([*stage.axes[1:], *_reduced(stage)]) // _vector(stage, row)[1] for stage in group.stages
+    )
+    team = _team(steps)
+    if _size([row]) < ENOUGH_BLOCKS // 2 and steps > THREADS * STEPS**2:
+        return None  # a few long rows would leave most of the GPU idle
+    each = sum(bounds(x.size // extent(row))[1] * x.dtype.size + ACCESS_BYTES for x in group.private)
+    private = group.private if each * (THREADS // team) <= PRIVATE_BYTES else ()
+    return Rows(row, team, tuple(_walk(stage, row, team) for stage in group.stages), private)
+
+
+def _reduced(stage: Stage) -> tuple[Symbol, ...]:
+    return stage.reduces[0].binds if len(stage.reduces) == 1 else ()
+
+
+def _vector(stage: Stage, row: Symbol | None) -> tuple[Symbol | None, int]:
+    """The axis that neighbouring threads follow, and lanes that divide it, so that no vector is partial."""
+    if (vector := vector_axis(stage)) is None or vector == row:
+        return None, 1
+    sizes = [x.buffer.dtype.size for x in stage.accesses if slope(x.offset, vector) != 0]
+    held = max(term.dtype.size for term in stage.terms)
+    is_worthwhile = 1 in strides(stage, vector) and len(stage.stores) <= LIGHT_TERMS // 2
+    most = (
+        min(ACCESS_BYTES // max(sizes, default=4), 2 * ACCESS_BYTES // max(held, 4)) if is_worthwhile else 1
+    )
+    count: Dim = next(
+        (r.dims[r.binds.index(vector)] for r in stage.reduces if vector in r.binds), extent(vector)
+    )
+    return vector, next(n for n in (8, 4, 2, 1) if n <= most and exact_quotient(count, n) is not None)
+
+
+def _walk(stage: Stage, row: Symbol | None, team: int) -> Walk:
+    vector, lanes = _vector(stage, row)
+    length = _size(_reduced(stage))
+    if vector in _reduced(stage):
+        return Walk(stage, vector, lanes, min(_team(length // lanes), team))
+    # Down columns, threads share a sum only if there are too few sums to go round.
+    sums = _power_of_two_above(_size(along for along in stage.axes if along != row) // lanes)
+    spare = (team if row else 2 * ENOUGH_BLOCKS * THREADS) // sums
+    abreast = min(sums, WARP if row else max(sums // (2 * ENOUGH_BLOCKS), MIN_ABREAST), WARP)
+    split = min(spare, team // abreast, _power_of_two_above(length) // STEPS)
+    return Walk(stage, vector, lanes, 1 if stage.ordered else max(split, 1))
+
+
+def _tiled(stage: Stage) -> Product | Transposition | None:
+    if (vector := vector_axis(stage)) is None or len(tileable(stage)) < len(stage.axes):
+        return None
+    products = (_product(stage, along) for along in (vector, *reversed(stage.axes)))
+    return next(filter(None, products), None) or _transposition(stage, vector)
+
+
+def _product(stage: Stage, vector: Symbol) -> Product | None:
+    reuse = contraction(stage, vector)
+    if reuse is None or min(_size(reuse.rows), _size(reuse.columns)) < MIN_SIDE:
+        return None
+    epilogue = set(stage.terms).difference(subterms(stage.reduces))
+    is_light = len(epilogue) <= LIGHT_TERMS and stage.reduces[0].dtype.size <= 4
+    sizes = _size(reuse.rows), _size(reuse.columns)
+
+    def fills_the_gpu(side: int) -> bool:
+        tiles = math.prod(-(-size // (SIDE * side)) for size in sizes)
+        return min(sizes) > SIDE * side // 2 and tiles * _size(stage.axes) >= ENOUGH_BLOCKS * math.prod(sizes)
+
+    side = next(filter(fills_the_gpu, (8, 4) if is_light else (4,)), 2)
+    columns = tuple(sorted(reuse.columns, key=lambda along: along == vector))
+    return Product(stage, reuse.rows, columns, side, 8 if side == 8 else 16)
+
+
+def _transposition(stage: Stage, vector: Symbol) -> Transposition | None:
+    across = transposed_axis(stage, vector)
+    if across is None or min(_size([vector]), _size([across])) < MIN_SIDE:
+        return None
+    loads = [
+        load
+        for load in stage.loads
+        if slope(load.offset, across) == 1
+        and slope(load.offset, vector) not in (0, 1)
+        and all(symbol in stage.axes for symbol in load.symbols if isinstance(symbol, Axis))
+    ]
+    return Transposition(stage, vector, across, tuple(loads[:MAX_TRANSPOSED])) if loads else None

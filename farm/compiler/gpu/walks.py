@@ -1,0 +1,110 @@
+"""Stages with no tile: a thread has a point, alone or sharing its reduction with some neighbours."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from farm import ops
+from farm.compiler.codegen.builder import Value
+from farm.compiler.codegen.evaluator import Point
+from farm.compiler.codegen.shuffles import folded
+from farm.compiler.gpu.block import Block, BlockEvaluator
+from farm.compiler.gpu.schedule import THREADS, WARP, Rows, Walk
+from farm.compiler.loops.terms import Reduce, extent, unproved
+from farm.ir import Dim, Symbol
+from farm.ir.dims import ceil_divide, product, substitute
+
+
+def emit_walk(walk: Walk, block: Block) -> Dim:
+    """Gives the number of blocks, as each emitter does."""
+    walker = _Walker(walk, block, THREADS, Point({}))
+    blocks = ceil_divide(walker.points, walker.together)
+    walker.take_turn(block.number(blocks))
+    return blocks
+
+
+def emit_rows(rows: Rows, block: Block) -> Dim:
+    count, teams = extent(rows.row), THREADS // rows.team
+    blocks, team = ceil_divide(count, teams), block.thread // rows.team
+    row = block.place(block.number(blocks) * teams + team, {rows.row: count})
+    for buffer in rows.private:
+        size = buffer.size // count
+        block.share(buffer, size, teams, team, row.at[rows.row] * size)
+    for n, walk in enumerate(rows.walks):
+        if n:
+            block.barrier()
+        _Walker(walk, block, rows.team, row).take_turns()
+    return blocks
+
+
+class _Walker(BlockEvaluator):
+    """For a team of threads, at a `start` that fixes some of the stage's axes."""
+
+    def __init__(self, walk: Walk, block: Block, team: int, start: Point) -> None:
+        super().__init__(walk.stage, block)
+        self._walk, self._start, self._lane = walk, start, block.memory.lane(walk.lanes)
+        free = [along for along in walk.stage.axes if along not in (*start.at, walk.stage.ordered)]
+        self._counts = self._in_vectors(free, [extent(along) for along in free])
+        self.points, self.together = product(self._counts.values()), team // walk.split
+        # Neighbouring threads follow the vector axis, be it the stage's or the reduction's.
+        self._apart = 1 if walk.is_horizontal else self.together
+        self._member = block.thread // self._apart % walk.split
+        self._slot = block.thread // (walk.split if walk.is_horizontal else 1) % self.together
+        if walk.split > 1 and self._apart * walk.split > WARP:
+            block.prepare_to_fold()
+
+    def _in_vectors(self, axes: Sequence[Symbol], counts: Sequence[Dim]) -> dict[Symbol, Dim]:
+        vector = self._walk.vector
+        pairs = sorted(zip(axes, counts, strict=True), key=lambda pair: pair[0] == vector)
+        return {along: count // self._walk.lanes if along == vector else count for along, count in pairs}
+
+    def _spread(self, point: Point) -> Point:
+        if (vector := self._walk.vector) is None or vector not in point.at:
+            return point
+        return point | Point({vector: point.at[vector] * self._walk.lanes + self._lane})
+
+    def _repeat(
+        self, trips: Dim, carried: list[Value], body: Callable[[Dim, list[Value]], list[Value]]
+    ) -> list[Value]:
+        if trips == 1:
+            return body(0, carried)
+        known = dict(self._known)
+        with self._f.loop(self._memory.index(trips), carried) as loop:
+            loop.carried = body(self._memory.bind(loop.counter, trips - 1), loop.carried)
+        self._known = known
+        return loop.carried
+
+    def take_turns(self) -> None:
+        self._repeat(ceil_divide(self.points, self.together), [], lambda turn, _: self.take_turn(turn))
+
+    def take_turn(self, turn: Dim) -> list[Value]:
+        point = self._start | self._spread(self._block.place(turn * self.together + self._slot, self._counts))
+        if (ordered := self._stage.ordered) is None:
+            return self._finish(point)
+        return self._repeat(extent(ordered), [], lambda step, _: self._finish(point | Point({ordered: step})))
+
+    def _finish(self, point: Point) -> list[Value]:
+        for reduce in self._stage.reduces:
+            self._known[self._key(reduce, point)] = self._reduce(reduce, point)
+        self._store(self._stage.final_stores, [point | Point({}, unproved([-self._member]))])
+        return []
+
+    def _reduce(self, reduce: Reduce, point: Point) -> Value:
+        walk, combine = self._walk, partial(self._arithmetic.apply, reduce.combine)
+        counts = self._in_vectors(reduce.binds, [substitute(count, point.at) for count in reduce.dims])
+        length = product(counts.values())
+        lanes = walk.lanes if walk.vector in (*reduce.binds, *reduce.symbols) else 1
+
+        def accumulate(trip: Dim, totals: list[Value]) -> list[Value]:
+            number = self._block.named(trip * walk.split + self._member, length)
+            step = point | self._spread(self._block.place(number, counts, is_inside=True))
+            total = combine(self._value(reduce.args[0], step), totals[0])
+            self._store(self._stage.inner_stores, [step])
+            return [total]
+
+        identity = self._f.constant(ops.identity(reduce.combine, reduce.dtype), reduce.dtype, lanes)
+        (total,) = self._repeat(ceil_divide(length - self._member, walk.split), [identity], accumulate)
+        if walk.is_horizontal:
+            (total,) = folded([total], combine)
+        return self._block.fold(total, self._apart, walk.split, combine)

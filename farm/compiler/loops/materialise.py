@@ -1,0 +1,137 @@
+"""Which nodes of a kernel are stored, each by a stage of its own. The others are inlined."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass
+
+from farm import ops
+from farm.compiler.loops.lower import Lowering
+from farm.compiler.loops.strides import stride
+from farm.compiler.loops.terms import Buffer, Load, axis
+from farm.ir import DType, Graph, Node, Pattern, Symbol
+from farm.ir.dims import bounds
+
+EXPENSIVE = 8  # in simple instructions: beyond this, loading a value beats computing it again
+MAX_DEPTH = 64
+RESHAPE_DEPTH = 16  # each reshape on a path multiplies the length of the index
+MAX_COPIES = 4  # of one node, under different indices
+PACKING_ROWS = 16  # a MatMul with fewer rows cannot repay a copy of its right operand
+PACKING_VIEWS = 4  # between a packed tensor and its MatMul
+
+_SIMPLE = (ops.Add, ops.Sub, ops.Mul, ops.Neg, ops.Abs, ops.Maximum, ops.Minimum, ops.Select())
+_ANCHORS = (Pattern.REDUCE, Pattern.CONTRACTION)
+
+
+def cost(op: object, dtype: DType) -> int:
+    """Roughly how many instructions an elementwise op takes."""
+    return 1 if op in _SIMPLE or isinstance(op, ops.Cast) or dtype is DType.BOOL else EXPENSIVE
+
+
+def pack_operands(graph: Graph, *, in_panels: bool) -> tuple[Graph, set[Node]]:
+    """Give each MatMul operands that its inner loop reads at full speed; also the copies that this takes."""
+    copies: set[Node] = set()
+
+    def rule(_: Node, node: Node) -> Node:
+        if not isinstance(node.op, ops.MatMul) or any(x.type.size == 0 for x in node.inputs):
+            return node
+        a, b = node.inputs
+        wide = node.dtype.computed
+        reused = bounds(node.type.size // (b.type.size // b.shape[-2]))[1] >= PACKING_ROWS
+        if in_panels and reused and b.shape[-1] != 1 and not _is_packed(b):
+            panels = ops.pack_columns(b)
+            copies.add(panels)
+            b = ops.unpack_columns(panels, b.shape[-1])
+        return ops.cast(ops.MatMul()(ops.cast(a, wide), ops.cast(b, wide)), node.dtype)
+
+    return graph.rewrite(rule), copies
+
+
+def _is_packed(matrix: Node) -> bool:
+    source = matrix
+    for _ in range(PACKING_VIEWS):
+        if source.op.pattern is Pattern.VIEW:
+            source = source.inputs[0]
+    if source.op.pattern is Pattern.VIEW:
+        return False
+    index: tuple[Symbol, ...] = tuple(axis(f"i{n}", dim) for n, dim in enumerate(matrix.shape))
+    buffers = {source: Buffer("", source.dtype, source.type.size)}
+    load = Lowering(Graph((), ()), buffers).element(matrix, index)
+    if not isinstance(load, Load) or load.guard:
+        return False
+    down, across = (stride(load.offset, along) for along in index[-2:])
+    return across == 1 and isinstance(down, int) and 0 < down <= ops.PANEL
+
+
+@dataclass(frozen=True)
+class _Inlined:
+    """What comes along when a node is inlined."""
+
+    anchor: Node | None = None
+    work: int = 0
+    depth: int = 0
+
+
+def stored_nodes(graph: Graph, required: Collection[Node]) -> set[Node]:
+    """Enough that no stage has two anchors, and nothing expensive is computed twice."""
+    stored = {*graph.parameters, *graph.outputs, *required}
+    inlined: dict[Node, _Inlined] = {}
+    for node in graph.nodes:
+        if isinstance(node.op, ops.Concat) or node.op.pattern is Pattern.OPAQUE:
+            stored.add(node)
+        anchor = node if node.op.pattern in _ANCHORS else None
+        work = depth = 0
+        for x in dict.fromkeys(node.inputs):
+            if x in stored:
+                continue
+            operand = inlined[x]
+            if operand.depth >= MAX_DEPTH or _must_store(x, operand, node, anchor):
+                stored.add(x)
+            else:
+                anchor, work, depth = anchor or operand.anchor, work + operand.work, max(depth, operand.depth)
+        if node.op.pattern in (Pattern.ELEMENTWISE, Pattern.MOVEMENT):
+            work += cost(node.op, node.dtype) if node.op.pattern is Pattern.ELEMENTWISE else 1
+        inlined[node] = _Inlined(
+            anchor, min(work, EXPENSIVE * 2), depth + (RESHAPE_DEPTH if _regroups(node) else 1)
+        )
+
+    # A use is the stage that inlines a node, and the path of index changes that leads there.
+    uses: dict[Node, set[Hashable]] = {}
+    for node in reversed(graph.nodes):
+        own, copies = inlined[node], len(uses.get(node, ()))
+        heavy = own.anchor is not None or own.work >= EXPENSIVE
+        if (copies > 1 and heavy) or (copies > MAX_COPIES and node.inputs and node.type.size != 1):
+            stored.add(node)
+        paths = {node} if node in stored else uses[node]
+        for x in node.inputs:
+            same_index = isinstance(node.op, ops.Reshape) or (
+                node.op.pattern is Pattern.ELEMENTWISE and x.type.size == node.type.size
+            )
+            uses.setdefault(x, set()).update(paths if same_index else ((path, node) for path in paths))
+    return stored
+
+
+def _regroups(node: Node) -> bool:
+    return isinstance(node.op, ops.Reshape) and [dim for dim in node.shape if dim != 1] != [
+        dim for dim in node.inputs[0].shape if dim != 1
+    ]
+
+
+def _must_store(x: Node, operand: _Inlined, reader: Node, anchor: Node | None) -> bool:
+    if isinstance(reader.op, ops.Concat):
+        return False  # each of its operands gets a stage anyway
+    once = x.type.size == reader.type.size or isinstance(reader.op, ops.Slice | ops.Fold | ops.Pad)
+    if operand.anchor:
+        return (
+            not once
+            or reader.op.pattern in (Pattern.MOVEMENT, Pattern.OPAQUE)
+            or anchor not in (None, operand.anchor)
+        )
+    if reader.op.pattern is Pattern.CONTRACTION:
+        # Widening the right operand is one instruction for each vector, which a copy would not save.
+        widened = x is not reader.inputs[0] and isinstance(x.op, ops.Cast) and operand.work == 1
+        return operand.work > 0 and not widened
+    # The emitter hoists a lone element out of every loop, and a gather may skip most of its table.
+    return (
+        not once and operand.work >= EXPENSIVE and x.type.size != 1 and not isinstance(reader.op, ops.Gather)
+    )

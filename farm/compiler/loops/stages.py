@@ -1,0 +1,153 @@
+"""A kernel's graph as a list of stages."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from farm.compiler.loops.axes import block_reduction, join_short_rows, merge_rows, split_axes
+from farm.compiler.loops.lower import Lowering, flat_axis
+from farm.compiler.loops.materialise import pack_operands, stored_nodes
+from farm.compiler.loops.strides import leading_axes
+from farm.compiler.loops.terms import Buffer, Guard, Load, Stage, Store, Term, extent, unproved
+from farm.compiler.loops.writes import fill
+from farm.ir import Dim, Graph
+from farm.ir.dims import product
+
+MAX_TERMS = 200  # LLVM's time grows faster than a loop body does
+MAX_DISTANCE = 32  # between stages that are joined, which keeps the search linear
+
+
+def arguments(graph: Graph) -> list[Buffer]:
+    nodes = (*graph.parameters, *graph.outputs)
+    return [Buffer(f"arg{n}", node.dtype, node.type.size, n) for n, node in enumerate(nodes)]
+
+
+def aliases(graph: Graph) -> dict[Buffer, Buffer]:
+    """For each output that is written in place, the input under it."""
+    buffers = arguments(graph)
+    return {buffers[len(graph.parameters) + output]: buffers[target] for output, target in graph.aliases}
+
+
+def open_sizes(graph: Graph) -> Guard:
+    """The dimensions that some values of the symbols would make negative."""
+    return unproved(dim for node in graph.nodes for dim in node.shape)
+
+
+def make_stages(graph: Graph, *, in_panels: bool = True) -> list[Stage]:
+    """`in_panels` copies a MatMul's right operand to suit a CPU. A GPU copies tiles as it goes."""
+    stages = _live(_merge_siblings(_live(list(_lower(graph, in_panels)))))
+    for output, target in aliases(graph).items():
+        stages = _protect(stages, output, target)
+    return [
+        part
+        for n, stage in enumerate(stages)
+        for part in block_reduction(join_short_rows(merge_rows(split_axes(stage))), f"partials{n}")
+    ]
+
+
+def _lower(graph: Graph, in_panels: bool) -> Iterator[Stage]:
+    passed = arguments(graph)
+    graph, packed = pack_operands(graph, in_panels=in_panels)
+    outputs = list(zip(graph.outputs, passed[len(graph.parameters) :], strict=True))
+    # Where a tensor is several arguments, the first holds it and the others are copies.
+    buffers = dict(reversed([*zip(graph.parameters, passed, strict=False), *outputs]))
+    stored = stored_nodes(graph, packed)
+    lowering = Lowering(graph, buffers)
+    for n, node in enumerate(graph.nodes):
+        if node not in stored or node.type.size == 0:
+            continue
+        buffer = buffers.get(node) or Buffer(f"temporary{n}", node.dtype.computed, node.type.size)
+        yield from fill(node, buffer, lowering)
+        buffers[node] = buffer
+    yield from (_copy(buffers[node], to) for node, to in outputs if buffers[node] != to and to.size != 0)
+
+
+def _copy(source: Buffer, target: Buffer) -> Stage:
+    axes, flat = flat_axis("i", target.size)
+    return Stage(axes, (Store(target, flat, Load(source.dtype.computed, source, dims=(flat,))),))
+
+
+def _merge_siblings(stages: list[Stage]) -> list[Stage]:
+    """Join stages that go through the same data, so that it is read once."""
+    merged: list[Stage] = []
+    for stage in stages:
+        for n in reversed(range(len(merged))[-MAX_DISTANCE:]):
+            if joined := _joined(merged[n], stage):
+                merged[n] = joined
+                break
+            if merged[n].writes & stage.reads:
+                merged.append(stage)
+                break
+        else:
+            merged.append(stage)
+    return merged
+
+
+def _live(stages: list[Stage]) -> list[Stage]:
+    """Without the stores that nobody reads."""
+    kept: list[Stage] = []
+    read: set[Buffer] = set()
+    for stage in reversed(stages):
+        if stores := tuple(s for s in stage.stores if s.buffer.argument is not None or s.buffer in read):
+            kept.append(replace(stage, stores=stores))
+            read |= kept[-1].reads
+    return kept[::-1]
+
+
+def _joined(first: Stage, second: Stage) -> Stage | None:
+    if not second.reads & (first.reads | first.writes) or len({*first.terms, *second.terms}) > MAX_TERMS:
+        return None
+    if (first.reduces and second.reduces) or first.ordered or second.ordered:
+        return None
+    if first.axes != second.axes:
+        if (position := _visited_once(first, second)) is None:
+            return None
+        first = first.reindex({first.axes[0]: position}, second.axes)
+    values: Mapping[tuple[Buffer, tuple[Dim, ...]], Term] = {
+        (store.buffer, (store.offset,)): store.value for store in first.stores
+    }
+    if any(load.buffer in first.writes and (load.buffer, load.dims) not in values for load in second.loads):
+        return None
+    second = second.rewrite(lambda t: values.get((t.buffer, t.dims), t) if isinstance(t, Load) else t)
+    joined = Stage(second.axes, first.stores + second.stores)
+    return joined if len(joined.reduces) <= 1 else None
+
+
+def _visited_once(plain: Stage, reducing: Stage) -> Dim | None:
+    """Where a reduction is in `plain`'s one axis, if it passes every point of it exactly once."""
+    if plain.reduces or len(plain.axes) != 1 or len(reducing.reduces) != 1:
+        return None
+    size = extent(plain.axes[0])
+    if size != product(map(extent, (*reducing.axes, *reducing.reduces[0].binds))):
+        return None
+    in_step = {x.buffer for x in plain.accesses if x.offset == plain.axes[0]}
+    split = split_axes(reducing)
+    axes = (*split.axes, *split.reduces[0].binds)
+    for load, plainly in zip(reducing.loads, split.loads, strict=True):
+        if load.buffer in in_step and len(leading_axes(plainly.offset, size, axes)) == len(axes):
+            return load.offset
+    return None
+
+
+def _protect(stages: list[Stage], output: Buffer, target: Buffer) -> list[Stage]:
+    """Write `output` over `target` only once nothing needs the old values, if need be through a copy."""
+    first = next((n for n, stage in enumerate(stages) if output in stage.writes), None)
+    if first is None:
+        return stages
+    own = {(store.offset,) for store in stages[first].stores if store.buffer == output}
+    if all(load.dims in own for load in stages[first].loads if load.buffer == target) and not any(
+        target in stage.reads for stage in stages[first + 1 :]
+    ):
+        return stages
+    spare = Buffer(f"new_{target.name}", output.dtype, output.size)
+
+    def redirected(stage: Stage) -> Stage:
+        stage = stage.rewrite(
+            lambda t: replace(t, buffer=spare) if isinstance(t, Load) and t.buffer == output else t
+        )
+        return replace(
+            stage, stores=tuple(replace(s, buffer=spare) if s.buffer == output else s for s in stage.stores)
+        )
+
+    return [*map(redirected, stages), _copy(spare, output)]

@@ -1,0 +1,104 @@
+"""The stages that write one node into its buffer."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from functools import cache, partial, reduce
+
+from farm import ops
+from farm.compiler.loops.lower import Index, Lowering, apply, flat_axis, ravel, unravel
+from farm.compiler.loops.terms import Buffer, Inside, Load, Lookup, Number, Stage, Store, Term, axis
+from farm.ir import Dim, DType, Node
+from farm.ir.dims import minimum, product
+
+
+def fill(node: Node, buffer: Buffer, lowering: Lowering) -> Iterator[Stage]:
+    match node.op:
+        case ops.Concat():
+            yield from _pieces(node, node.op.axis, buffer, lowering)
+        case ops.Scan():
+            yield _scan(node.op, node.inputs[0], buffer, lowering)
+        case ops.Scatter():
+            yield from _scatter(node.op, node, buffer, lowering)
+        case ops.Transform():
+            yield _transform(node.op, node, buffer, lowering)
+        case _:
+            axes, flat = flat_axis("i", node.type.size)
+            yield Stage(axes, (Store(buffer, flat, lowering.compute(node, unravel(flat, node.shape))),))
+
+
+def _placed(x: Node, within: Node, along: int, start: Dim, buffer: Buffer, lowering: Lowering) -> Stage:
+    axes, flat = flat_axis("i", x.type.size)
+    index = unravel(flat, x.shape)
+    offset = ravel((*index[:along], start + index[along], *index[along + 1 :]), within.shape)
+    return Stage(axes, (Store(buffer, offset, lowering.element(x, index)),))
+
+
+def _pieces(node: Node, along: int, buffer: Buffer, lowering: Lowering) -> Iterator[Stage]:
+    start: Dim = 0
+    for x in node.inputs:
+        if x.type.size != 0:
+            yield _placed(x, node, along, start, buffer, lowering)
+        start += x.shape[along]
+
+
+def _scan(op: ops.Scan, x: Node, buffer: Buffer, lowering: Lowering) -> Stage:
+    before, after = x.shape[: op.axis], x.shape[op.axis + 1 :]
+    (outer, i), (inner, j) = flat_axis("i", product(before)), flat_axis("j", product(after))
+    step = axis("k", x.shape[op.axis])
+    index = (*unravel(i, before), step, *unravel(j, after))
+    offset, value = ravel(index, x.shape), lowering.element(x, index)
+    assert op.combine.function
+    combined = apply(
+        op.combine.function, Load(x.dtype, buffer, dims=(offset - product(after), step - 1)), value
+    )
+    result = apply(ops.Select(), Inside(DType.BOOL, dims=(step - 1,)), combined, value)
+    return Stage((*outer, step, *inner), (Store(buffer, offset, result),), ordered=step)
+
+
+def _scatter(op: ops.Scatter, node: Node, buffer: Buffer, lowering: Lowering) -> Iterator[Stage]:
+    x, indices, updates = node.inputs
+    yield _placed(x, node, 0, 0, buffer, lowering)
+    if updates.type.size == 0:
+        return
+    rows, *row = x.shape
+    # A bad index stores the first row back unchanged, so with no rows there must be no steps.
+    step = axis("k", indices.shape[0] * minimum(rows, 1))
+    inner, j = flat_axis("j", product(row))
+    found, position, valid = lowering.look_up(indices, (step,), rows, op.out_of_range)
+    offset = found * product(row) + j
+    old, new = Load(x.dtype, buffer, dims=(offset,)), lowering.element(updates, (step, *unravel(j, row)))
+    if op.combine.function:
+        new = apply(op.combine.function, old, new)
+    value = Lookup(x.dtype, args=(position, apply(ops.Select(), valid, new, old)), binds=(found,))
+    yield Stage((step, *inner), (Store(buffer, offset, value),), ordered=step)
+
+
+def _transform(op: ops.Transform, node: Node, buffer: Buffer, lowering: Lowering) -> Stage:
+    """One point makes all the results that share their operands, and so their partial sums."""
+    others = [dim for n, dim in enumerate(node.shape) if n not in op.axes]
+    axes, flat = flat_axis("i", product(others))
+
+    @cache
+    def mixed(index: Index, along: tuple[int, ...]) -> Term:
+        if not along:
+            return lowering.element(node.inputs[0], index)
+        n, row = along[0], index[along[0]]
+        assert isinstance(row, int)
+        weighted = [
+            (weight, mixed((*index[:n], column, *index[n + 1 :]), along[1:]))
+            for column, weight in enumerate(op.matrix[row])
+            if weight
+        ]
+        # With a plain term first, every product fuses into an addition.
+        weighted.sort(key=lambda pair: pair[0] != 1)
+        terms = [x if weight == 1 else apply(ops.Mul, Number(x.dtype, weight), x) for weight, x in weighted]
+        return reduce(partial(apply, ops.Add), terms)
+
+    stores, position = [], unravel(flat, others)
+    for rows in itertools.product(range(len(op.matrix)), repeat=len(op.axes)):
+        inner, outer = iter(rows), iter(position)
+        index = tuple(next(inner) if n in op.axes else next(outer) for n in range(node.rank))
+        stores.append(Store(buffer, ravel(index, node.shape), mixed(index, op.axes)))
+    return Stage(axes, tuple(stores))

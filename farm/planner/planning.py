@@ -1,0 +1,85 @@
+"""From a graph to a plan that launches scopes. The plan is the same for every target."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from farm.errors import FarmError
+from farm.ir import Graph, Node, Pattern, Symbol
+from farm.ir.collector import uncollected
+from farm.ir.dims import as_multiple, symbols_of
+from farm.ops.simplify import simplify
+from farm.planner.routines import Launched, Writer
+from farm.planner.slices import narrow
+from farm.planner.split import Boundary
+from farm.planner.weights import hoist_constants, prepare_constants
+from farm.runtime.plan import Buffer, Plan, Result, Space, StoredWeight
+
+
+@uncollected()
+def plan_graph(
+    graph: Graph,
+    symbols: Sequence[Symbol],
+    *,
+    one_scope: bool,
+    fuse: bool = True,
+    observe: Callable[[Launched], None] | None = None,
+) -> tuple[Plan, dict[str, bytes]]:
+    """The plan, and the canonical document of each scope that it launches, by hash.
+
+    A graph that writes over its inputs is always one scope: only a kernel orders such reads and writes.
+    """
+    _check_weights(graph)
+    scopes: dict[str, bytes] = {}
+    given = {found[0] for node in graph.inputs for dim in node.shape if (found := as_multiple(dim))}
+    writer = Writer(symbols, given, scopes, fuse=fuse, observe=observe)
+    init_writer = Writer((), (), scopes, fuse=fuse, runs_once=True, observe=observe)
+    inputs = tuple(map(writer.tensor, graph.inputs))
+    results = _result_buffers(graph, writer)
+    graph = simplify(graph)
+    if one_scope or graph.aliases:
+        if any(node.op.pattern is Pattern.CONTROL for node in graph.nodes):
+            raise FarmError("a graph that must be one kernel cannot have control flow")
+        stored = list(graph.weights)
+        if graph.outputs:
+            writer.launch(graph, _parameter_buffers(graph), results, Boundary.WHOLE)
+    else:
+        rewritten, packed = prepare_constants(narrow(graph))
+        remainder, stored = hoist_constants(rewritten, packed)
+        writer.in_scopes(remainder, _parameter_buffers(remainder), results)
+    init = Graph((), tuple(node for node in stored if node not in graph.weight_set), graph.weights)
+    weights, prepared = _parameter_buffers(init), _buffers(Space.OUTPUT, init.outputs)
+    init_writer.in_scopes(init, weights, prepared)
+    origins = dict(zip(init.weights + init.outputs, weights + prepared, strict=True))
+    plan = Plan(
+        version=1,
+        symbols=tuple((s.low, s.high if isinstance(s.high, int) else None) for s in symbols),
+        inputs=inputs,
+        outputs=tuple(map(Result, map(writer.tensor, graph.outputs), results)),
+        weights=tuple(StoredWeight(writer.tensor(node), origins[node]) for node in stored),
+        init=init_writer.routine(),
+        main=writer.routine(),
+    )
+    return plan, scopes
+
+
+def _check_weights(graph: Graph) -> None:
+    for weight in graph.weights:
+        if symbols_of(weight.shape):
+            raise FarmError(f'the weight "{weight.name}" is {weight.type}, and needs a fixed shape')
+
+
+def _buffers(space: Space, nodes: Sequence[Node]) -> list[Buffer]:
+    return [Buffer(space, n) for n in range(len(nodes))]
+
+
+def _parameter_buffers(graph: Graph) -> list[Buffer]:
+    return _buffers(Space.INPUT, graph.inputs) + _buffers(Space.WEIGHT, graph.weights)
+
+
+def _result_buffers(graph: Graph, writer: Writer) -> list[Buffer]:
+    in_place = {output: Buffer(Space.INPUT, target) for output, target in graph.aliases}
+    return [
+        in_place.get(n, Buffer(Space.OUTPUT, n)) if writer.is_foreseen(x) else writer.cell()
+        for n, x in enumerate(graph.outputs)
+    ]

@@ -1,0 +1,255 @@
+"""Writing a graph as instructions: a launch for each scope, and jumps around the bodies of control ops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import count
+
+from farm import ops
+from farm.errors import FarmError
+from farm.ir import Dim, Graph, Node, Parameter, Pattern, Symbol, document, parameter
+from farm.ir.canonical import canonicalise
+from farm.ir.dim_text import dim_text
+from farm.ir.dims import substitute, symbols_of
+from farm.ir.node import Part
+from farm.ops.cost import flops, traffic
+from farm.planner.arena import assign_slots
+from farm.planner.link import bind
+from farm.planner.polymorphism import generalise
+from farm.planner.split import Boundary, split
+from farm.runtime.plan import (
+    Assign,
+    Buffer,
+    DimText,
+    Instruction,
+    Jump,
+    Label,
+    Launch,
+    Load,
+    Require,
+    Reserve,
+    Routine,
+    Space,
+    Swap,
+    Tensor,
+)
+
+
+@dataclass(frozen=True)
+class _Step:
+    """A scope or a control op, and the tensors in whose memory its operands and its results lie."""
+
+    work: Graph | Node
+    reads: Sequence[Node]
+    written: Sequence[Node]
+    reason: Boundary
+
+
+@dataclass(frozen=True)
+class Launched:
+    """What a plan leaves out about a launch."""
+
+    launch: Launch
+    scope: Graph
+    operands: Sequence[Node]  # the scope's parameters, in the order of the launch's inputs
+    reason: Boundary
+    runs_once: bool
+
+
+def _copy(tensor: Node) -> Graph:
+    flat = parameter(tensor.type.with_shape([tensor.type.size]))
+    return Graph((flat,), (flat,))
+
+
+def _names(scope: Graph) -> tuple[str, ...]:
+    named = [node for node in scope.nodes if node.name]
+    # Views and leaves do no work, and are repeated in every scope that reads them.
+    nodes = [node for node in named if node.op.pattern not in (Pattern.VIEW, Pattern.LEAF)] or named
+    # A run's errors come from indices, so the nodes that take them are named first.
+    nodes.sort(key=lambda node: not isinstance(node.op, ops.Gather | ops.Scatter))
+    return tuple(dict.fromkeys(node.name for node in nodes))
+
+
+def _steps(graph: Graph, outputs: Sequence[Buffer], fuse: bool) -> tuple[list[_Step], dict[Node, Buffer]]:
+    """What to do, and which tensors are written to `outputs`."""
+    steps = []
+    owners: dict[Node, Node] = {}  # a reshape shares its operand's memory
+    results: dict[Node, list[Node]] = {}
+    for scope in split(graph, fuse=fuse):
+        node = scope.output
+        if isinstance(node.op, Part):
+            owners[node] = results[node.inputs[0]][node.op.index]
+        elif node.op.pattern is Pattern.CONTROL:
+            results[node] = ops.parts(node)
+            steps.append(_Step(node, [owners.get(x, x) for x in node.inputs], results[node], scope.reason))
+        else:
+            reads = [owners.get(x, x) for x in (*scope.body.input_tensors(), *scope.body.weights())]
+            if all(isinstance(x.op, ops.Reshape) for x in scope.body.nodes):
+                owners[node] = reads[0]
+            else:
+                steps.append(_Step(scope.body.extract([node]), reads, [node], scope.reason))
+    placed: dict[Node, Buffer] = {}
+    for output, buffer in zip(graph.outputs, outputs, strict=True):
+        tensor = owners.get(output, output)
+        if tensor in placed or isinstance(tensor.op, Parameter | Part):  # it lies elsewhere already
+            copy = _copy(output)
+            steps.append(_Step(copy, [tensor], copy.outputs, Boundary.COPY))
+            tensor = copy.outputs[0]
+        placed[tensor] = buffer
+    return steps, placed
+
+
+class Writer:
+    """Writes one routine over the plan's numbered symbols, and adds the scopes it launches to `scopes`."""
+
+    def __init__(
+        self,
+        symbols: Sequence[Symbol],
+        given: Iterable[Symbol],
+        scopes: dict[str, bytes],
+        *,
+        fuse: bool,
+        runs_once: bool = False,
+        observe: Callable[[Launched], None] | None = None,
+    ) -> None:
+        """The values of the `given` symbols are known before the routine starts."""
+        self._numbered = {s: Symbol(f"s{n}", s.low, s.high) for n, s in enumerate(symbols)}
+        self._given = frozenset(given)
+        self._known = set(self._given)
+        self._scopes, self._fuse, self._runs_once, self._observe = scopes, fuse, runs_once, observe
+        self._instructions: list[Instruction] = []
+        self._arena: list[Dim] = []
+        self._cells, self._labels = count(), count()
+
+    def routine(self) -> Routine:
+        return Routine(tuple(self._instructions), self._dims(self._arena))
+
+    def tensor(self, node: Node) -> Tensor:
+        return Tensor(node.dtype, self._dims(node.shape))
+
+    def is_foreseen(self, node: Node) -> bool:
+        """Whether its shape is known before the routine starts."""
+        return self._given.issuperset(symbols_of(node.shape))
+
+    def cell(self) -> Buffer:
+        return Buffer(Space.CELL, next(self._cells))
+
+    def launch(
+        self, scope: Graph, inputs: Sequence[Buffer], outputs: Sequence[Buffer], reason: Boundary
+    ) -> None:
+        general, sizes = generalise(scope) if self._runs_once else (scope, {})
+        canonical, binding = canonicalise(general)
+        data = document.encode(canonical)
+        key = document.digest(data)
+        self._scopes[key] = data
+        for node, buffer in zip(scope.outputs, outputs, strict=True):
+            if buffer.space is Space.CELL:
+                self._emit(Reserve(buffer, self._dim(node.type.bytes)))
+        costs = self._dims([flops(scope), traffic(scope)])
+        dims = self._dims(sizes.get(symbol, symbol) for symbol in general.symbols)
+        launch = Launch(key, tuple(inputs), tuple(outputs), dims, _names(scope), *costs)
+        self._emit(launch := bind(launch, key, binding))
+        if self._observe:
+            operands = [scope.parameters[n] for n in binding.inputs]
+            self._observe(Launched(launch, scope, operands, reason, self._runs_once))
+
+    def in_scopes(self, graph: Graph, parameters: Sequence[Buffer], outputs: Sequence[Buffer]) -> None:
+        steps, buffers = _steps(graph, outputs, self._fuse)
+        buffers |= zip(graph.parameters, parameters, strict=True)
+        buffers |= self._place(steps, buffers)
+        for step in steps:
+            reads, written = ([buffers[x] for x in tensors] for tensors in (step.reads, step.written))
+            match step.work:
+                case Graph() as scope:
+                    self.launch(scope, reads, written, step.reason)
+                case Node(op=ops.Match(dim=dim)) as node:
+                    self._match(node, dim, reads[0])
+                case Node(op=ops.Switch() as switch) as node:
+                    self._switch(node, switch, reads, written)
+                case Node(op=ops.Loop() as loop) as node:
+                    self._loop(node, loop, reads, written)
+
+    def _place(self, steps: Sequence[_Step], placed: Collection[Node]) -> dict[Node, Buffer]:
+        """The arena is laid out before the run, so what a control op gives or sizes goes in a cell."""
+        uses = [(step.reads, step.written) for step in steps]
+        unplaced = [x for step in steps for x in step.written if x not in placed]
+        in_arena = {x for x in unplaced if self.is_foreseen(x) and not isinstance(x.op, Part)}
+        slots, sizes = assign_slots(uses, in_arena)
+        buffers = {x: Buffer(Space.ARENA, len(self._arena) + slot) for x, slot in slots.items()}
+        self._arena += sizes
+        slots, sizes = assign_slots(uses, set(unplaced) - in_arena)
+        cells = [self.cell() for _ in sizes]
+        return buffers | {x: cells[slot] for x, slot in slots.items()}
+
+    def _match(self, node: Node, dim: Dim, size: Buffer) -> None:
+        found = Symbol("found", -(2**63))
+        self._numbered[found] = Symbol(Load.SYMBOL, found.low)
+        self._known.add(found)
+        self._emit(Load(size))
+        self._unify(node, [(dim, found)], self._known)
+        self._known.remove(found)
+
+    def _switch(self, node: Node, op: ops.Switch, reads: Sequence[Buffer], results: Sequence[Buffer]) -> None:
+        outside, end = self._known, next(self._labels)
+        for number, body in enumerate(op.bodies):
+            self._known, following = set(outside), next(self._labels)
+            if number < len(op.bodies) - 1:
+                self._emit(Jump(following, (reads[0], number)))
+            self.in_scopes(body, reads[1:], results)
+            self._unify(node, ops.paired_dims(op.shapes, body.outputs), self._known)
+            self._emit(Jump(end), Label(following))
+        self._emit(Label(end))
+        self._known = outside | {dim for shape in op.shapes for dim in shape if isinstance(dim, Symbol)}
+
+    def _loop(self, node: Node, op: ops.Loop, reads: Sequence[Buffer], results: Sequence[Buffer]) -> None:
+        """The body reads the state from one set of cells and writes it to another, and then they swap."""
+        [body], carried = op.bodies, op.carried
+        state, spare = results[:carried], [self.cell() for _ in range(carried)]
+        shapes = [x.shape for x in body.inputs[:carried]]
+        outside = set(self._known)
+        for x, source, cell in zip(node.inputs, reads, state, strict=False):
+            self.launch(_copy(x), [source], [cell], Boundary.COPY)
+        starts = ops.paired_dims(shapes, node.inputs[:carried])
+        self._unify(node, [*((length, 0) for length in op.lengths), *starts], outside)
+        after = set(self._known)
+
+        gathered = list(zip(body.outputs[carried:], op.lengths, results[carried:], strict=True))
+        ends = [Buffer(Space.CELL, cell.index, self._dim(n * x.dtype.size)) for x, n, cell in gathered]
+        top, end = next(self._labels), next(self._labels)
+        self._emit(Label(top), Jump(end, (state[0], 1)))
+        self.in_scopes(body, [*state, *reads[carried:]], [*spare, *ends])
+        grown = [(length, length + x.type.size) for x, length, _ in gathered]
+        self._unify(node, [*grown, *ops.paired_dims(shapes, body.outputs[:carried])], outside)
+        self._emit(*(Swap(a.index, b.index) for a, b in zip(state, spare, strict=True)))
+        self._emit(Jump(top), Label(end))
+        self._known = after
+
+    def _unify(self, node: Node, pairs: Sequence[tuple[Dim, Dim]], fixed: Collection[Symbol]) -> None:
+        """Make each declared dimension the one that is found. Symbols that are not `fixed` may change."""
+        values = ops.new_values(pairs, fixed)
+        limits: list[tuple[Dim, Dim, Dim | None]] = [(x, s.low, s.high) for s, x in values.items()]
+        for declared, found in pairs:
+            if (expected := substitute(declared, values)) != found:
+                limits.append((found, expected, expected))
+        for found, low, high in limits:
+            most = None if high is None else self._dim(high)
+            self._emit(Require(self._dim(found), self._dim(low), most, (node.name,) if node.name else ()))
+        if values:
+            self._emit(Assign({self._numbered[s].name: self._dim(x) for s, x in values.items()}))
+            self._known.update(values)
+
+    def _dims(self, dims: Iterable[Dim]) -> tuple[DimText, ...]:
+        return tuple(map(self._dim, dims))
+
+    def _dim(self, dim: Dim) -> DimText:
+        for symbol in symbols_of([dim]):
+            if symbol not in self._known:
+                raise FarmError(
+                    f'no input has "{symbol}" as a whole dimension, so a run could not tell its value',
+                    hint=f"fix it with --dim {symbol}=N",
+                )
+        return dim_text(substitute(dim, self._numbered))
+
+    def _emit(self, *instructions: Instruction) -> None:
+        self._instructions += instructions

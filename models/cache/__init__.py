@@ -1,0 +1,271 @@
+"""What has been made: graphs, plans, scopes, kernels and artifacts. Writing a thing twice is harmless."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import msgspec
+from sqlalchemy import ColumnElement, Connection, Table, and_, select
+
+from farm.ir.document import digest
+from farm.models.cache import checksums, evictions
+from farm.models.cache.summaries import outline
+from farm.models.reports import counters
+from farm.models.storage.sql import among, insert_missing, now, select_among, take_turns, unlocked, upsert
+from farm.models.tables import (
+    artifacts,
+    graph_scopes,
+    graphs,
+    kernel_ops,
+    kernels,
+    plans,
+    scopes,
+    seal,
+    sealed_columns,
+)
+from farm.runtime.keys import ArtifactKey
+from farm.runtime.plan import Plan
+
+DEFAULT_SCHEDULE = ""
+DOCUMENTS = "documents"  # the turn that keeps gc from a graph or a kernel that a writer has found present
+
+PlanKey = tuple[str, bool]  # a graph's hash, and whether it is one scope
+Chosen = Mapping[ArtifactKey, str]  # schedules; an artifact that has none here has the default
+_DEFAULTS: Chosen = {}
+_WITHOUT_CODE = select(*sealed_columns(artifacts), artifacts.c.seal, artifacts.c.size)
+
+
+class Verdict(NamedTuple):
+    """What is known of an artifact without reading its code."""
+
+    passed: bool | None  # None until it is verified
+    fault: str | None
+    digest: str
+    schedule: str
+    size: int
+
+
+class Built(NamedTuple):
+    code: bytes
+    seconds: float
+
+
+class Tuned(NamedTuple):
+    """An artifact of a stored schedule. It is never stored without a verdict."""
+
+    schedule: str
+    built: Built
+    fault: str | None = None
+
+
+def add_graphs(db: Connection, documents: Mapping[str, bytes]) -> None:
+    take_turns(db, DOCUMENTS, shared=True)
+    read_graphs(db, documents)  # a damaged copy must make way
+    remove_damaged(db, checksums.take_noted(db))
+    insert_missing(db, graphs, ({"hash": key, "document": data} for key, data in documents.items()))
+
+
+def add_kernels(db: Connection, documents: Mapping[str, bytes]) -> None:
+    if not documents:
+        return
+    take_turns(db, DOCUMENTS, shared=True)
+    outlines = {key: outline(data) for key, data in documents.items()}
+    rows = (
+        {"hash": key, "family": x.family, "summary": x.summary, "document": documents[key]}
+        for key, x in outlines.items()
+    )
+    insert_missing(db, kernels, rows)
+    insert_missing(db, kernel_ops, ({"kernel": key, "op": op} for key, x in outlines.items() for op in x.ops))
+
+
+def read_graphs(db: Connection, hashes: Iterable[str]) -> dict[str, bytes]:
+    return _read_documents(db, graphs, hashes)
+
+
+def read_kernels(db: Connection, hashes: Iterable[str]) -> dict[str, bytes]:
+    return _read_documents(db, kernels, hashes)
+
+
+def _read_documents(db: Connection, table: Table, hashes: Iterable[str]) -> dict[str, bytes]:
+    rows = select_among(db, select(table), table.c.hash, hashes)
+    return {row.hash: row.document for row in checksums.whole(db, table, rows)}
+
+
+def add_plans(db: Connection, planner: str, made: Mapping[PlanKey, bytes]) -> None:
+    """Commit them with the documents of their scopes."""
+    rows = ({"graph": graph, "one_scope": one, "plan": plan} for (graph, one), plan in made.items())
+    insert_missing(db, plans, rows, planner=planner)
+    decoded = ((graph, msgspec.json.decode(plan, type=Plan)) for (graph, _), plan in made.items())
+    named = {(graph, x.kernel) for graph, plan in decoded for x in (*plan.main.launches, *plan.init.launches)}
+    insert_missing(db, graph_scopes, ({"graph": graph, "scope": scope} for graph, scope in named))
+
+
+def read_plans(db: Connection, planner: str, hashes: Iterable[str]) -> dict[PlanKey, bytes]:
+    rows = select_among(db, select(plans).where(plans.c.planner == planner), plans.c.graph, hashes)
+    return {(row.graph, row.one_scope): row.plan for row in checksums.whole(db, plans, rows)}
+
+
+def add_scopes(db: Connection, expander: str, made: Mapping[str, tuple[bytes, bytes]]) -> None:
+    """Record each scope's kernel JSON and binding."""
+    add_kernels(db, {digest(kernel): kernel for kernel, _ in made.values()})
+    rows = ({"scope": scope, "kernel": digest(k), "binding": binding} for scope, (k, binding) in made.items())
+    insert_missing(db, scopes, rows, expander=expander)
+
+
+def read_scopes(db: Connection, expander: str, hashes: Iterable[str]) -> dict[str, tuple[str, bytes]]:
+    """Each scope's kernel hash and binding."""
+    rows = select_among(db, select(scopes).where(scopes.c.expander == expander), scopes.c.scope, hashes)
+    return {row.scope: (row.kernel, row.binding) for row in checksums.whole(db, scopes, rows)}
+
+
+def forget_sources(db: Connection, planner: str, graphs: Iterable[str], kernels: Iterable[str]) -> None:
+    """Have these graphs planned again and these kernels generated again, which stores their documents."""
+    for these in among(plans.c.graph, graphs):
+        db.execute(plans.delete().where(these, plans.c.planner == planner))
+    for these in among(scopes.c.kernel, kernels):
+        db.execute(scopes.delete().where(these))
+
+
+def add_artifacts(db: Connection, compiler: str, builder: str, made: Mapping[ArtifactKey, Built]) -> None:
+    """With the default schedule."""
+    _add_artifacts(db, compiler, builder, made, schedule=DEFAULT_SCHEDULE)
+
+
+def add_tuned(db: Connection, compiler: str, builder: str, key: ArtifactKey, tuned: Tuned) -> None:
+    schedule, built, fault = tuned
+    _add_artifacts(db, compiler, builder, {key: built}, schedule=schedule, passed=fault is None, fault=fault)
+
+
+def _add_artifacts(
+    db: Connection, compiler: str, builder: str, made: Mapping[ArtifactKey, Built], **common: object
+) -> None:
+    rows = (
+        {"kernel": kernel, "target": target, "digest": digest(code), "code": code, "build_seconds": seconds}
+        for (kernel, target), (code, seconds) in made.items()
+    )
+    insert_artifacts(
+        db, rows, **common, compiler=compiler, builder=builder, built_at=now(db), used_at=now(db)
+    )
+
+
+def insert_artifacts(db: Connection, rows: Iterable[Mapping[str, Any]], **common: object) -> int:
+    """The only way in, so that the totals stay right. Gives how many were new."""
+    ordered = sorted(rows, key=lambda row: (row["kernel"], row["target"]))
+    if not ordered:
+        return 0
+    insert = upsert(db, artifacts).values(**common).on_conflict_do_nothing()
+    sized = [{**row, "size": len(row["code"])} for row in ordered]
+    sizes = db.scalars(insert.returning(artifacts.c.size), sized).all()
+    counters.add(db, {counters.ARTIFACTS: len(sizes), counters.ARTIFACT_BYTES: sum(sizes)})
+    return len(sizes)
+
+
+def delete_artifacts(db: Connection, *conditions: ColumnElement[bool]) -> int:
+    """The only way out. Take the turn "jobs" first, so that no batch is promised one as it goes."""
+    columns = artifacts.c["kernel", "target", "compiler", "schedule", "size"]
+    rows = db.execute(artifacts.delete().where(*conditions).returning(*columns)).all()
+    evictions.note(db, ((x.kernel, x.target, x.compiler) for x in rows if x.schedule == DEFAULT_SCHEDULE))
+    size = sum(x.size for x in rows if isinstance(x.size, int))  # a damaged one may be of any type
+    counters.add(db, {counters.ARTIFACTS: -len(rows), counters.ARTIFACT_BYTES: -size})
+    return len(rows)
+
+
+def remove_damaged(db: Connection, found: Iterable[checksums.Damage]) -> None:
+    """Unless somebody has made it again since."""
+    for table, key in sorted(found, key=str):
+        this = checksums.at(table, key)
+        row = db.execute(select(table).where(*this).with_for_update()).first()
+        if row is None or checksums.is_whole(table, row):
+            continue
+        if table is artifacts:
+            delete_artifacts(db, *this)
+        else:
+            db.execute(table.delete().where(*this))
+
+
+def read_verdicts(
+    db: Connection, compiler: str, keys: Iterable[ArtifactKey], chosen: Chosen = _DEFAULTS
+) -> dict[ArtifactKey, Verdict]:
+    """Of the artifacts that exist, and match their seals."""
+    found = (
+        row
+        for these in _artifacts_at(compiler, keys, chosen)
+        for row in db.execute(_WITHOUT_CODE.where(these))
+    )
+    rows = checksums.whole(db, artifacts, found, checksums.is_sealed)
+    return {(x.kernel, x.target): Verdict(x.passed, x.fault, x.digest, x.schedule, x.size) for x in rows}
+
+
+def add_verdicts(db: Connection, compiler: str, faults: Mapping[ArtifactKey, str | None]) -> None:
+    """An artifact with no fault has passed."""
+    for key, fault in sorted(faults.items()):
+        set_verdict(db, (*key, compiler, DEFAULT_SCHEDULE), fault is None, fault)
+
+
+def set_verdict(db: Connection, key: tuple[str, ...], passed: bool, fault: str | None) -> None:
+    """One that has failed stays failed. A damaged row gets none, or its new seal would hide the damage."""
+    this = checksums.at(artifacts, key)
+    found = db.execute(_WITHOUT_CODE.where(*this).with_for_update()).all()
+    for row in checksums.whole(db, artifacts, found, checksums.is_sealed):
+        if row.passed is not False:
+            verdict = {"passed": passed, "fault": fault}
+            change = artifacts.update().values(**verdict, seal=seal(artifacts, row._asdict() | verdict))
+            db.execute(change.where(*this))
+
+
+def read_code(
+    db: Connection, compiler: str, keys: Iterable[ArtifactKey], chosen: Chosen = _DEFAULTS
+) -> dict[ArtifactKey, bytes]:
+    """The only way to an artifact's bytes: it leaves out any that is damaged or has failed verification."""
+    queries = (select(artifacts).where(these) for these in _artifacts_at(compiler, keys, chosen))
+    rows = checksums.whole(db, artifacts, (row for query in queries for row in db.execute(query)))
+    return {(row.kernel, row.target): row.code for row in rows if row.passed is not False}
+
+
+def mark_used(
+    db: Connection, compiler: str, keys: Iterable[ArtifactKey], chosen: Chosen = _DEFAULTS
+) -> set[ArtifactKey]:
+    """Gives those that are still there."""
+    used = artifacts.update().values(used_at=now(db)).returning(artifacts.c.kernel, artifacts.c.target)
+    rows = (row for these in _artifacts_at(compiler, keys, chosen) for row in db.execute(used.where(these)))
+    return {(kernel, target) for kernel, target in rows}
+
+
+def unused_for(db: Connection, compiler: str, chosen: Chosen, seconds: float) -> list[ArtifactKey]:
+    unused = select(artifacts.c.kernel, artifacts.c.target).where(artifacts.c.used_at < now(db) - seconds)
+    rows = (
+        row for these in _artifacts_at(compiler, chosen, chosen) for row in db.execute(unused.where(these))
+    )
+    return [(kernel, target) for kernel, target in rows]
+
+
+def mark_seen(db: Connection, compiler: str, keys: Iterable[ArtifactKey], chosen: Chosen) -> None:
+    """As `mark_used`, but it passes over any that another writer holds, and so needs no turn."""
+    for these in _artifacts_at(compiler, keys, chosen):
+        db.execute(artifacts.update().where(unlocked(artifacts, these)).values(used_at=now(db)))
+
+
+def drop_artifacts(
+    db: Connection, compiler: str, keys: Iterable[ArtifactKey], chosen: Chosen = _DEFAULTS
+) -> None:
+    """Failed verdicts are spared, or the same faulty code would be built again and served."""
+    for these in _artifacts_at(compiler, keys, chosen):
+        delete_artifacts(db, these, artifacts.c.passed.is_not(False))
+
+
+def _artifacts_at(
+    compiler: str, keys: Iterable[ArtifactKey], chosen: Chosen
+) -> Iterator[ColumnElement[bool]]:
+    alike = defaultdict(list)
+    for kernel, target in keys:
+        alike[target, chosen.get((kernel, target), DEFAULT_SCHEDULE)].append(kernel)
+    for (target, schedule), hashes in sorted(alike.items()):
+        for part in among(artifacts.c.kernel, hashes):
+            yield and_(
+                part,
+                artifacts.c.target == target,
+                artifacts.c.compiler == compiler,
+                artifacts.c.schedule == schedule,
+            )

@@ -1,0 +1,76 @@
+"""What tuning has found, for each kernel, target and CPU model.
+
+Each compiler has rows of its own, since two may be tuning at once during an upgrade.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from sqlalchemy import ColumnElement, Connection, and_, select
+
+from farm.models.cache import DEFAULT_SCHEDULE
+from farm.models.cache.checksums import whole
+from farm.models.storage.sql import now, select_among, upsert
+from farm.models.tables import schedules
+from farm.runtime.keys import ArtifactKey
+
+
+class Standing(NamedTuple):
+    """The best schedule so far, and how far the search has gone."""
+
+    schedule: str
+    compiler: str
+    seconds: float
+    default_seconds: float
+    spent: float
+    exhausted: bool
+
+
+class Kinship(NamedTuple):
+    """How to tell which kernels are alike."""
+
+    family: str
+    sizes: Sequence[int]
+
+
+def read(
+    db: Connection, compiler: str, cpu: str, keys: Collection[ArtifactKey]
+) -> dict[ArtifactKey, Standing]:
+    """This compiler's standings, or else the latest of any other."""
+    query = select(schedules).where(schedules.c.cpu == cpu)
+    query = query.order_by(schedules.c.compiler == compiler, schedules.c.saved_at)  # the last is kept
+    rows = whole(db, schedules, select_among(db, query, schedules.c.kernel, (x for x, _ in keys)))
+    return {
+        (row.kernel, row.target): Standing(*(getattr(row, name) for name in Standing._fields))
+        for row in rows
+        if (row.kernel, row.target) in keys
+    }
+
+
+def read_progress(db: Connection, compiler: str, cpu: str, key: ArtifactKey) -> bytes:
+    kernel, target = key
+    query = select(schedules.c.progress).where(_on(cpu, target), schedules.c.kernel == kernel)
+    return bytes(db.execute(query.where(schedules.c.compiler == compiler)).scalar_one())
+
+
+def read_winners(db: Connection, cpu: str, target: str, family: str) -> list[tuple[list[int], str]]:
+    """The sizes and the schedule of each kernel of a family that has beaten its default."""
+    won = _on(cpu, target), schedules.c.family == family, schedules.c.schedule != DEFAULT_SCHEDULE
+    rows = whole(db, schedules, db.execute(select(schedules).where(*won)))
+    return [(row.sizes, row.schedule) for row in rows]
+
+
+def save(
+    db: Connection, cpu: str, key: ArtifactKey, standing: Standing, kinship: Kinship, progress: bytes
+) -> None:
+    kernel, target = key
+    state = standing._asdict() | kinship._asdict() | {"progress": progress, "saved_at": now(db)}
+    row = upsert(db, schedules).values(cpu=cpu, kernel=kernel, target=target, **state)
+    state["seal"] = row.excluded.seal
+    db.execute(row.on_conflict_do_update(index_elements=schedules.primary_key, set_=state))
+
+
+def _on(cpu: str, target: str) -> ColumnElement[bool]:
+    return and_(schedules.c.cpu == cpu, schedules.c.target == target)

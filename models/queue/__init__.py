@@ -1,0 +1,1 @@
+"""Batches, their jobs, and the processes that take them."""

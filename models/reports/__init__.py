@@ -1,0 +1,1 @@
+"""Totals and listings for `status`, the metrics and the dashboard."""

@@ -1,0 +1,47 @@
+"""Running totals, which outlive the rows that they count.
+
+Each connection adds to rows of its own, so no writer waits for another. Reading sums them.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from sqlalchemy import Connection, func, select
+
+from farm.models.storage.sql import connection_id, unlocked, upsert
+from farm.models.tables import counters
+
+Key = tuple[str, ...]  # a name, and then the values of its labels
+
+ARTIFACTS: Key = ("artifacts",)
+ARTIFACT_BYTES: Key = ("artifact_bytes",)
+
+
+def add(db: Connection, amounts: Mapping[Key, float]) -> None:
+    rows = [{"name": key[0], "labels": "\t".join(key[1:]), "value": x} for key, x in amounts.items() if x]
+    if rows:
+        insert = upsert(db, counters).values(writer=connection_id(db))
+        more = {"value": counters.c.value + insert.excluded.value}
+        db.execute(insert.on_conflict_do_update(index_elements=counters.primary_key, set_=more), rows)
+
+
+def read(db: Connection) -> defaultdict[Key, float]:
+    """One that nothing has added to is 0."""
+    key = counters.c.name, counters.c.labels
+    rows = db.execute(select(*key, func.sum(counters.c.value)).group_by(*key).order_by(*key))
+    return defaultdict(float, {_key(name, labels): value for name, labels, value in rows})
+
+
+def fold(db: Connection) -> None:
+    """Make other connections' rows ours, so that those of closed ones do not pile up. One at a time."""
+    theirs = counters.delete().where(unlocked(counters, counters.c.writer != connection_id(db)))
+    totals: defaultdict[Key, float] = defaultdict(float)
+    for name, labels, value in db.execute(theirs.returning(*counters.c["name", "labels", "value"])):
+        totals[_key(name, labels)] += value
+    add(db, totals)
+
+
+def _key(name: str, labels: str) -> Key:
+    return (name, *labels.split("\t")) if labels else (name,)

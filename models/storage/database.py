@@ -1,0 +1,224 @@
+"""Connections and transactions, and setting a database up on first use."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from copy import copy
+from pathlib import Path
+from typing import Any
+
+from sqlalchemy import (
+    Column,
+    Connection,
+    Engine,
+    MetaData,
+    String,
+    Table,
+    create_engine,
+    inspect,
+    make_url,
+    select,
+)
+from sqlalchemy.exc import ArgumentError, DBAPIError, OperationalError
+from sqlalchemy.exc import TimeoutError as PoolTimeoutError
+
+from farm.errors import FarmError, Unwritable
+from farm.models import cache
+from farm.models.cache import checksums
+from farm.models.storage import sqlite
+from farm.models.storage.sql import CHANNEL, take_turns
+from farm.models.tables import REVISION, metadata
+
+# Without these, a connection to a host that has vanished waits for hours.
+_POSTGRESQL_DEFAULTS = {
+    "connect_timeout": "5",
+    "keepalives_idle": "10",
+    "keepalives_interval": "5",
+    "tcp_user_timeout": "20000",
+}
+STALL_SECONDS = 15  # PostgreSQL ends a writer that is silent for so long, and so frees its locks
+_URL_HINT = "write it as postgresql://USER:PASSWORD@HOST/NAME, with any special characters percent-encoded"
+
+# Alembic's own table, used directly because importing Alembic takes longer than most builds.
+_version = Table("alembic_version", MetaData(), Column("version_num", String(32), primary_key=True))
+
+
+class DatabaseUnavailable(FarmError):
+    """The database is out of reach, or gave a transaction up. Trying again may succeed."""
+
+
+class Database:
+    def __init__(self, engine: Engine, refusal: FarmError | None = None) -> None:
+        """With a `refusal` it can only be read, and that is why."""
+        self._refusal = refusal
+        self._engine, url = engine, engine.url
+        self.is_sqlite = self._engine.dialect.name == "sqlite"
+        # A password may be in the query too.
+        self._name = url.database if self.is_sqlite else url.set(query={}).render_as_string()
+
+    @classmethod
+    def from_url(cls, text: str, connections: int = 10) -> Database:
+        """A farm's PostgreSQL database. Nothing is connected or set up yet."""
+        try:
+            url = make_url(text)
+        except (ArgumentError, ValueError):
+            url = None
+        # After a bare "@" in a password, the rest of it would be shown as the host.
+        if (
+            url is None
+            or url.drivername not in ("postgres", "postgresql", "postgresql+psycopg")
+            or text.count("@") > 1
+        ):
+            raise FarmError("the database's URL is not a PostgreSQL URL", hint=_URL_HINT)
+        url = url.set(drivername="postgresql+psycopg", query=_POSTGRESQL_DEFAULTS | dict(url.query))
+        return cls(
+            create_engine(
+                url, hide_parameters=True, pool_size=connections, max_overflow=0, pool_use_lifo=True
+            )
+        )
+
+    @classmethod
+    def in_folder(cls, home: Path) -> Database:
+        """The SQLite database in `home`, ready for use or, failing that, for reading."""
+        path = home / "farm.db"
+        database = cls(sqlite.shared_engine(path, os.getpid()))
+        try:
+            home.mkdir(parents=True, exist_ok=True)
+            folder = os.open(home, os.O_RDONLY)
+        except OSError as error:
+            raise FarmError(
+                f"cannot make it a folder: {error.strerror}",
+                source=str(home),
+                hint="set FARM_HOME to a folder that you can write, on a local disk",
+            ) from None
+        try:
+            # SQLite fails, rather than waits, when two processes switch a new file to WAL at once.
+            fcntl.flock(folder, fcntl.LOCK_EX)
+            database.upgrade()
+        except FarmError as error:
+            database.close()  # or the shared engine would hold on to this file, even once it is replaced
+            if not isinstance(error, Unwritable | sqlite.DatabaseDamaged):
+                raise
+            return cls._only_for_reading(path, error)
+        finally:
+            os.close(folder)
+        return database
+
+    @classmethod
+    def _only_for_reading(cls, path: Path, refusal: FarmError) -> Database:
+        database = cls(sqlite.reading_engine(path), refusal)
+        with suppress(Unwritable, sqlite.DatabaseDamaged), database.reading() as db:
+            if database._revision(db) == REVISION:
+                return database
+        database.close()
+        if isinstance(refusal, sqlite.DatabaseDamaged):
+            refusal.hint = sqlite.RESTART_HINT
+        raise refusal
+
+    def reading(self) -> AbstractContextManager[Connection]:
+        return self._transaction("BEGIN" if self.is_sqlite else None)
+
+    def writing(self) -> AbstractContextManager[Connection]:
+        if self._refusal:
+            raise copy(self._refusal)
+        # A deferred SQLite transaction that reads and then writes fails at once if it was overtaken.
+        return self._transaction(
+            "BEGIN IMMEDIATE"
+            if self.is_sqlite
+            else f"SET LOCAL idle_in_transaction_session_timeout = '{STALL_SECONDS}s'"
+        )
+
+    @contextmanager
+    def _transaction(self, opening: str | None) -> Iterator[Connection]:
+        with self._explained(), self._engine.begin() as db:
+            if opening:
+                db.exec_driver_sql(opening)
+            yield db
+            damage = checksums.take_noted(db)
+        if damage:
+            with suppress(Unwritable), self.writing() as db:
+                take_turns(db, "jobs")
+                cache.remove_damaged(db, damage)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except PoolTimeoutError as error:
+            raise DatabaseUnavailable(
+                "every connection to the database is busy", source=self._name
+            ) from error
+        except DBAPIError as error:
+            reason = str(error.orig).partition("\n")[0]
+            message = f"cannot use the database: {reason}"
+            if self.is_sqlite:
+                raise sqlite.explain(error.orig, message, self._name) from error
+            passing = isinstance(error, OperationalError) or error.connection_invalidated
+            raise (DatabaseUnavailable if passing else FarmError)(message, source=self._name) from error
+
+    @contextmanager
+    def outside_transactions(self) -> Iterator[Connection]:
+        """A connection that is used for nothing else afterwards, so its settings may be changed."""
+        with self._explained(), self._engine.execution_options(isolation_level="AUTOCOMMIT").connect() as db:
+            try:
+                yield db
+            finally:
+                db.invalidate()
+
+    @contextmanager
+    def listening(self) -> Iterator[Callable[[float], None]]:
+        """Gives a function that waits, for at most so many seconds, until `sql.announce` is committed."""
+        import psycopg
+
+        with self.outside_transactions() as db:
+            db.exec_driver_sql(f"LISTEN {CHANNEL}")
+            connection: Any = db.connection.driver_connection
+
+            def wait(seconds: float) -> None:
+                try:
+                    list(connection.notifies(timeout=seconds, stop_after=1))
+                except psycopg.Error as error:
+                    raise OperationalError(None, None, error) from error
+
+            yield wait
+
+    def check(self) -> None:
+        """Fail unless the database answers, and has our schema."""
+        with self.reading() as db:
+            revision = self._revision(db)
+        if revision != REVISION:
+            found = f"has schema {revision}, and ours is {REVISION}" if revision else "has not been set up"
+            raise FarmError(f"the database {found}", source=self._name, hint="run `farm db upgrade`")
+
+    def upgrade(self) -> None:
+        """Bring the schema up to date. Several processes may do so at once."""
+        with self.reading() as db:
+            if self._revision(db) == REVISION:
+                return
+        with self.writing() as db:
+            take_turns(db, "schema")
+            revision = self._revision(db)
+            if revision is None:
+                metadata.create_all(db, checkfirst=False)
+                _version.create(db)
+                db.execute(_version.insert().values(version_num=REVISION))
+            elif revision < REVISION:
+                from farm.migrations import migrate
+
+                migrate(db)
+
+    def _revision(self, db: Connection) -> str | None:
+        revision = db.scalar(select(_version.c.version_num)) if inspect(db).has_table(_version.name) else None
+        if revision is not None and str(revision) > REVISION:
+            raise FarmError(
+                f"a newer Kernel Farm wrote this database: its schema is {revision}, and ours {REVISION}",
+                source=self._name,
+                hint="upgrade kernel-farm" + ", or use another FARM_HOME" * self.is_sqlite,
+            )
+        return revision
+
+    def close(self) -> None:
+        self._engine.dispose()

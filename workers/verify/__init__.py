@@ -1,0 +1,1 @@
+"""The verify job: running an artifact against the NumPy reference."""

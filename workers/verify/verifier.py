@@ -1,0 +1,77 @@
+"""The verify job: running an artifact against the NumPy reference."""
+
+from __future__ import annotations
+
+import hashlib
+
+import numpy as np
+
+from farm import ops
+from farm.errors import FarmError, GpuUnavailable
+from farm.ir import Array, Graph, document
+from farm.runtime.call import call_kernel
+from farm.runtime.targets import Target
+from farm.workers.verify.samples import sample_inputs, sample_sizes
+from farm.workers.verify.tolerance import compare
+
+GARBAGE = 0x7B  # repeated, it is a huge number in every type
+GUARD_BYTES = 256
+
+
+def verify(kernel: bytes, artifact: bytes, target: Target) -> str | None:
+    """None if the artifact passes, or else what differed. This machine must be able to run the target."""
+    return Verifier(kernel, target).fault(artifact)
+
+
+class Verifier:
+    """For many artifacts of one kernel. Results that have passed once need no reference again."""
+
+    def __init__(self, kernel: bytes, target: Target) -> None:
+        self._graph, _ = document.decode(kernel)
+        self._target = target
+        self._passed: set[tuple[object, ...]] = set()
+
+    def fault(self, artifact: bytes) -> str | None:
+        checked = False
+        for values in sample_sizes(self._graph):
+            try:
+                fault = self._check(self._graph.substitute(values), list(values.values()), artifact)
+            except GpuUnavailable:
+                raise
+            except FarmError:  # ranges are widened, so at some sizes the shapes or the indices are in error
+                continue
+            if fault:
+                return f"with {values}: {fault}" if values else fault
+            checked = True
+        if not checked:
+            raise FarmError(
+                "it cannot be verified: no sampled size or index is valid", hint="submit it without --verify"
+            )
+        return None
+
+    def _check(self, graph: Graph, dims: list[int], artifact: bytes) -> str | None:
+        inputs = sample_inputs(graph)
+        sizes = ops.static(*(node.type.bytes for node in graph.outputs))
+        blocks = [np.full(size + GUARD_BYTES, GARBAGE, np.uint8) for size in sizes]
+        outputs: list[Array] = [
+            np.ndarray(ops.static(*node.shape), node.dtype.numpy, block)
+            for node, block in zip(graph.outputs, blocks, strict=True)
+        ]
+        arguments = list(inputs)
+        for output, overwritten in graph.aliases:
+            outputs[output][...] = inputs[overwritten]
+            arguments[overwritten] = outputs[output]
+        try:
+            call_kernel(artifact, self._target, arguments, outputs, dims)
+        except GpuUnavailable:  # no verdict, which would outlast the machine's trouble
+            raise
+        except FarmError as error:
+            return f"the kernel failed on valid inputs: {error}"
+        for n, block in enumerate(blocks):
+            if np.any(block[-GUARD_BYTES:] != GARBAGE):
+                return f"output {n}: the kernel wrote past its end"
+        results = (*dims, *(hashlib.sha256(block.data).digest() for block in blocks))
+        if results not in self._passed and (fault := compare(graph, inputs, outputs)):
+            return fault
+        self._passed.add(results)
+        return None
