@@ -11,7 +11,7 @@ from onnx.backend.base import Backend, BackendRep, namedtupledict
 
 import farm
 from farm.errors import FarmError
-from farm.formats.onnx.folding import DependsOnInput
+from farm.formats.folding import DependsOnInput
 from farm.ir import Array
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]

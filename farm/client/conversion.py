@@ -14,7 +14,7 @@ from farm import formats
 from farm.errors import FarmError
 from farm.formats import Source
 from farm.formats.akg import writer as akg_writer
-from farm.formats.akg.document import Kernel
+from farm.formats.akg.document import GraphKernel
 from farm.formats.akg.raising import Names, raise_graph
 from farm.formats.tbe import writer as tbe_writer
 from farm.formats.tbe.document import Fusion
@@ -56,7 +56,7 @@ class _Scope:
     graph: Graph
     inputs: Sequence[str]
     outputs: Sequence[str]
-    given: Kernel | Fusion | None = None  # the user's own ops, if they are MindSpore's
+    given: GraphKernel | Fusion | None = None  # the user's own ops, if they are MindSpore's
 
 
 def kernel_key(scope: Graph) -> str:
@@ -65,7 +65,7 @@ def kernel_key(scope: Graph) -> str:
 
 
 def convert(
-    source: Source, given: Kernel | Fusion | None, to: Format, stem: str
+    source: Source, given: GraphKernel | Fusion | None, to: Format, stem: str
 ) -> tuple[Manifest, dict[str, str]]:
     """The manifest, and the text of each file that it names."""
     graph = simplify(source.graph)
@@ -108,7 +108,7 @@ def convert(
     return Manifest(1, to, len(pieces) > 1, inputs, weights, outputs, pieces), files
 
 
-def _descriptions(scope: _Scope, to: Format) -> Iterator[Callable[[], Kernel | Fusion]]:
+def _descriptions(scope: _Scope, to: Format) -> Iterator[Callable[[], GraphKernel | Fusion]]:
     """The ways to describe a scope, best first."""
     if isinstance(given := scope.given, Fusion) and to == "akg":
         yield partial(to_stored_kernel, given)
@@ -137,7 +137,7 @@ def _write(scope: _Scope, piece: Piece, to: Format, number: int) -> tuple[str, S
     raise failure
 
 
-def _text(description: Kernel | Fusion, to: Format, name: str, number: int) -> str:
+def _text(description: GraphKernel | Fusion, to: Format, name: str, number: int) -> str:
     if isinstance(description, Fusion):
         fields = tbe_writer.encode(description, number)
     elif to == "tbe":

@@ -14,7 +14,7 @@ from farm.ir.collector import uncollected
 if TYPE_CHECKING:
     from onnx import ModelProto
 
-    from farm.formats.akg.document import Kernel
+    from farm.formats.akg.document import GraphKernel
     from farm.formats.tbe.document import Fusion
 
 __all__ = ["Dims", "Source", "UnrelatedFile", "find_inputs", "read", "read_description"]
@@ -50,7 +50,7 @@ def read(input: Path | ModelProto | dict[str, Any], dims: Dims) -> Source:
         return _read_onnx(input, dims) if data is None else _read_json(_parse_json(data), dims)
 
 
-def read_description(path: Path) -> Kernel | Fusion | None:
+def read_description(path: Path) -> GraphKernel | Fusion | None:
     """The ops of a file that `read` accepts, as MindSpore listed them. A model has none."""
     from farm.formats import akg, tbe
 

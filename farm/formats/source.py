@@ -10,6 +10,8 @@ from farm.ir import Array, Graph
 
 # A size or an inclusive range, by a dimension's name or by its position, as in `input_ids.1`.
 Dims: TypeAlias = Mapping[str, int | tuple[int, int]]
+# Reads the value of one weight.
+Loader: TypeAlias = Callable[[], Array]
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from onnx import defs
 
+from farm.formats.onnx.converters import CONVERTERS
 from farm.formats.onnx.functions import defining_schema
-from farm.formats.onnx.reader import CONVERTERS
 
 PAGE = Path(__file__).parents[2] / "docs" / "onnx.md"
 HEADER = "| At opset "

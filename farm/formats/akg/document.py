@@ -116,7 +116,7 @@ class TargetInfo(msgspec.Struct):
     feature: str | None = None  # a CPU's vector instructions, which decide how `pack_b` packs
 
 
-class Kernel(msgspec.Struct):
+class GraphKernel(msgspec.Struct):
     output_desc: list[Tensor]
     input_desc: list[list[Tensor]] | None
     op_desc: list[Operation]
@@ -128,11 +128,11 @@ def flattened(groups: list[list[Tensor]] | None) -> list[Tensor]:
     return [tensor for group in groups or () for tensor in group]
 
 
-def decode(document: dict[str, Any]) -> Kernel:
+def decode(document: dict[str, Any]) -> GraphKernel:
     if document.get("composite") is False:
         raise FarmError(f"unsupported op: {document.get('name')}, which is not a composite kernel")
     try:
-        kernel = msgspec.convert(document, Kernel)
+        kernel = msgspec.convert(document, GraphKernel)
     except msgspec.ValidationError as error:
         raise FarmError(f"it is not valid AKG kernel JSON: {error}") from None
     if not 0 <= kernel.version <= NEWEST_VERSION:

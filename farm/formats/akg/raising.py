@@ -8,7 +8,7 @@ from typing import Any
 
 from farm import ops
 from farm.errors import FarmError
-from farm.formats.akg.document import Kernel, Operation, Tensor
+from farm.formats.akg.document import GraphKernel, Operation, Tensor
 from farm.ir import Dim, DType, Graph, Node, Op
 from farm.ir.dims import substitute
 from farm.ir.document import positional_symbols
@@ -40,7 +40,7 @@ class Names:
         return name
 
 
-def raise_graph(graph: Graph, parameter_names: Sequence[str], output_names: Sequence[str]) -> Kernel:
+def raise_graph(graph: Graph, parameter_names: Sequence[str], output_names: Sequence[str]) -> GraphKernel:
     """A kernel for `graph`, in which weights are inputs like any other."""
     writer = _Writer(graph, Names((*parameter_names, *output_names)))
     inputs = [writer.input(node, name) for node, name in zip(graph.parameters, parameter_names, strict=True)]
@@ -55,7 +55,7 @@ def raise_graph(graph: Graph, parameter_names: Sequence[str], output_names: Sequ
         destination = graph.inputs[target]
         fake = writer.tensor(destination, writer.names.fresh("assigned"))
         results[output] = writer.emit("Assign", [writer.tensors[destination], results[output]], {}, fake)
-    return Kernel(results, [[x] for x in inputs], writer.operations, version=1)
+    return GraphKernel(results, [[x] for x in inputs], writer.operations, version=1)
 
 
 class _Writer:

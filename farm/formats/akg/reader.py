@@ -10,7 +10,7 @@ from farm import ops
 from farm.errors import FarmError, located
 from farm.formats.akg import complex_numbers, composites, images, matrices, movement, operators
 from farm.formats.akg.call import UNSTATED, Call, Table
-from farm.formats.akg.document import Kernel, Operation, Tensor, check_ranges, decode, flattened
+from farm.formats.akg.document import GraphKernel, Operation, Tensor, check_ranges, decode, flattened
 from farm.formats.constraints import settled
 from farm.formats.converters import Converters
 from farm.formats.input_dims import InputDims, bind_dims
@@ -36,7 +36,7 @@ def read_kernel(document: dict[str, Any], dims: Dims) -> Source:
     return read_decoded(decode(document), CONVERTERS, dims)
 
 
-def read_decoded(kernel: Kernel, converters: Table, dims: Dims) -> Source:
+def read_decoded(kernel: GraphKernel, converters: Table, dims: Dims) -> Source:
     """For any JSON that can be put in these terms."""
     converters.check_supported((op.name, _result_name(op)) for op in kernel.op_desc)
     inputs = flattened(kernel.input_desc)
@@ -61,7 +61,7 @@ def _within_ranges(bound: InputDims, inputs: Sequence[Tensor]) -> InputDims:
 
 
 class _Reader:
-    def __init__(self, kernel: Kernel, converters: Table, shapes: Mapping[str, Shape]) -> None:
+    def __init__(self, kernel: GraphKernel, converters: Table, shapes: Mapping[str, Shape]) -> None:
         self.kernel, self.converters = kernel, converters
         self.values: dict[str, Node] = {}  # what each name holds now
         self.sizes: dict[str | None, Dim] = {}  # what each name in a `symbolic_shape` stands for

@@ -6,14 +6,14 @@ from typing import Any
 
 import msgspec
 
-from farm.formats.akg.document import Kernel, Operation, Tensor, flattened
+from farm.formats.akg.document import GraphKernel, Operation, Tensor, flattened
 
 Json = dict[str, Any]
 
 _VARIADIC = ("AddN", "Concat")
 
 
-def encode(kernel: Kernel, name: str) -> Json:
+def encode(kernel: GraphKernel, name: str) -> Json:
     """Version 1, in which constant arguments are attributes."""
     return {
         "op": name,

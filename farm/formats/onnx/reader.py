@@ -10,64 +10,20 @@ from onnx import ModelProto, ValueInfoProto, defs
 
 from farm.errors import FarmError, located
 from farm.formats.constraints import settled
-from farm.formats.converters import Converters
 from farm.formats.input_dims import bind_dims
-from farm.formats.onnx import (
-    algebra,
-    computed,
-    control,
-    elementwise,
-    generators,
-    indexing,
-    layers,
-    normalisations,
-    quantisation,
-    ranking,
-    recurrent,
-    reductions,
-    resizing,
-    sampling,
-    shapes,
-    signals,
-    windows,
-)
-from farm.formats.onnx.context import Constants, Table
+from farm.formats.onnx.call import Constants
+from farm.formats.onnx.converters import CONVERTERS
 from farm.formats.onnx.functions import opset_of
-from farm.formats.onnx.run_time import RunTime, with_run_time
-from farm.formats.onnx.scope import Scope
+from farm.formats.onnx.importer import GraphImporter
 from farm.formats.onnx.support import Library
 from farm.formats.onnx.tensors import Storage, dtype_of
 from farm.formats.onnx.wire import parse_model
+from farm.formats.run_time_sizes import RunTime, with_run_time
 from farm.formats.source import Dims, Source
 from farm.ir import Graph, Shape, TensorType, parameter, topological_order
 from farm.ir.types import Unequal
 
 OLDEST_OPSET = 7  # before it, broadcasting followed other rules
-
-CONVERTERS: Table = Converters(
-    *(
-        family.CONVERTERS
-        for family in (
-            algebra,
-            elementwise,
-            generators,
-            indexing,
-            layers,
-            normalisations,
-            quantisation,
-            ranking,
-            recurrent,
-            reductions,
-            resizing,
-            signals,
-            windows,
-            sampling,
-            shapes,
-            control,
-            computed,  # last, as it extends some converters of the others
-        )
-    )
-)
 
 
 def read_model(input: Path | ModelProto, dims: Dims) -> Source:
@@ -107,7 +63,7 @@ class _Reader:
         self, shapes: Mapping[str, Shape], slices_fit: bool, run_time: RunTime
     ) -> tuple[Graph, Constants]:
         constants = Constants(self.storage, run_time)
-        scope = Scope(self.library, constants, self.opset, slices_fit=slices_fit)
+        scope = GraphImporter(self.library, constants, self.opset, slices_fit=slices_fit)
         for x in self.inputs:
             with located(place=f'input "{x.name}"'):
                 type = TensorType(dtype_of(x.type.tensor_type.elem_type), shapes[x.name])

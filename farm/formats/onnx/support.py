@@ -8,7 +8,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProt
 
 from farm.errors import FarmError
 from farm.formats.converters import quoted
-from farm.formats.onnx.context import Table
+from farm.formats.onnx.call import Table
 from farm.formats.onnx.functions import defining_schema, name_of, op_of, opset_of, subgraphs
 from farm.formats.onnx.tensors import DTYPES, type_name
 

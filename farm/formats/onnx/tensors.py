@@ -5,18 +5,15 @@ from __future__ import annotations
 import math
 import mmap
 import weakref
-from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
-from typing import TypeAlias
 
 import numpy as np
 from onnx import TensorProto, numpy_helper
 
 from farm.errors import FarmError
+from farm.formats.source import Loader
 from farm.ir import Array, DType, TensorType
-
-Loader: TypeAlias = Callable[[], Array]
 
 DTYPES: dict[int, DType] = {
     TensorProto.DataType.Value({"float32": "FLOAT", "float64": "DOUBLE"}.get(dtype, dtype.name)): dtype

@@ -10,7 +10,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from farm.errors import FarmError
-from farm.formats.akg.document import Kernel, Operation, Tensor, flattened
+from farm.formats.akg.document import GraphKernel, Operation, Tensor, flattened
 from farm.formats.tbe.document import CAST_CODES, Attribute, Compute, Descriptor, Fusion
 from farm.formats.tbe.ports import Port, ports_of
 
@@ -22,7 +22,7 @@ _TO_NHWC, _TO_NCHW = [0, 2, 3, 1], [0, 3, 1, 2]
 _WORD_START = re.compile(r"(?<=[a-z])(?=[A-Z][a-z])")
 
 
-def to_kernel(fusion: Fusion, ports: Mapping[str, Port]) -> Kernel:
+def to_kernel(fusion: Fusion, ports: Mapping[str, Port]) -> GraphKernel:
     """The same ops on the logical tensors."""
     inputs = [_tensor(x) for x in fusion.inputs]
     for tensor, x in zip(inputs, fusion.inputs, strict=True):
@@ -32,7 +32,7 @@ def to_kernel(fusion: Fusion, ports: Mapping[str, Port]) -> Kernel:
                 x.range[open_axes[axis]] if axis in open_axes else (1 if dim == -1 else dim, dim)
                 for axis, dim in enumerate(x.ori_shape)
             ]
-    return Kernel([*map(_tensor, fusion.outputs)], [inputs], [*map(_operation, fusion.nodes)])
+    return GraphKernel([*map(_tensor, fusion.outputs)], [inputs], [*map(_operation, fusion.nodes)])
 
 
 def _tensor(x: Descriptor) -> Tensor:
@@ -51,7 +51,7 @@ def _operation(node: Compute) -> Operation:
     return Operation(node.type, [*map(_tensor, node.results)], [[*map(_tensor, given)]], attributes)
 
 
-def to_stored_kernel(fusion: Fusion) -> Kernel:
+def to_stored_kernel(fusion: Fusion) -> GraphKernel:
     """The same ops for AKG, which needs an op for each change of format."""
     ports = ports_of(fusion)
     kernel = to_kernel(fusion, ports)
@@ -80,7 +80,7 @@ def to_stored_kernel(fusion: Fusion) -> Kernel:
             steps.append(Operation(op.name, results, [operands], op.attr))
     steps += [_change(logical(x), stored[x.tensor_name]) for x in outputs if x.tensor_name in stored]
     inputs, outputs = ([stored.get(x.tensor_name, x) for x in side] for side in (inputs, outputs))
-    return Kernel(outputs, [inputs], steps)
+    return GraphKernel(outputs, [inputs], steps)
 
 
 def _change(source: Tensor, target: Tensor) -> Operation:
@@ -97,7 +97,7 @@ def _transpose(permutation: list[int], source: Tensor, target: Tensor) -> Operat
     return Operation("Transpose", [target], [[source]], {"perm": permutation})
 
 
-def from_kernel(kernel: Kernel) -> Fusion:
+def from_kernel(kernel: GraphKernel) -> Fusion:
     """The same ops. AKG computes on tensors as they are stored, so only a TransData's keep their formats."""
     laid_out = {
         x.tensor_name: x

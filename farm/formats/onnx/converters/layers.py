@@ -6,7 +6,7 @@ from farm import ops
 from farm.errors import FarmError
 from farm.formats.constraints import broadcastable, common_shape
 from farm.formats.converters import Converters
-from farm.formats.onnx.context import Call, Table
+from farm.formats.onnx.call import Call, Table
 from farm.formats.onnx.tensors import dtype_of
 from farm.ir import DType, Node
 from farm.ir.types import equate

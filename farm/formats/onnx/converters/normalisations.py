@@ -5,7 +5,7 @@ from __future__ import annotations
 from farm import ops
 from farm.errors import FarmError
 from farm.formats.converters import Converters
-from farm.formats.onnx.context import Call, Table
+from farm.formats.onnx.call import Call, Table
 from farm.ir import Dim, Node
 from farm.ir.dims import product
 from farm.ir.types import equate

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, replace
 from onnx import FunctionProto, GraphProto, NodeProto
 
 from farm.errors import FarmError, located
-from farm.formats.onnx.context import Call, Constants
-from farm.formats.onnx.folding import check_formulas
+from farm.formats.folding import check_formulas
+from farm.formats.onnx.call import Call, Constants
 from farm.formats.onnx.functions import (
     bound_nodes,
     defining_schema,
@@ -35,7 +35,7 @@ def _named(result: Node, name: str) -> Node:
 
 
 @dataclass(frozen=True)
-class Scope:
+class GraphImporter:
     """The tensors that nodes can name. An optional operand that a function's caller left out is None."""
 
     library: Library
@@ -89,7 +89,7 @@ class Scope:
         wanted = zip(function.output, node.output, strict=False)
         return [inner.look_up(name) if used else None for name, used in wanted]
 
-    def _nested(self, values: ChainMap[str, Node | None]) -> Scope:
+    def _nested(self, values: ChainMap[str, Node | None]) -> GraphImporter:
         if self.depth > MAX_DEPTH:
             raise FarmError(f"functions and subgraphs nest over {MAX_DEPTH} deep")
         return replace(self, values=values, depth=self.depth + 1)

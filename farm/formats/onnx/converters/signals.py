@@ -7,7 +7,7 @@ import math
 from farm import ops
 from farm.errors import FarmError
 from farm.formats.converters import Converters
-from farm.formats.onnx.context import Call, Table
+from farm.formats.onnx.call import Call, Table
 from farm.formats.onnx.tensors import dtype_of
 from farm.ir import Dim, DType, Node
 from farm.ir.dims import at_most, minimum, product

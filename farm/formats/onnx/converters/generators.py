@@ -10,7 +10,7 @@ from onnx import numpy_helper
 from farm import ops
 from farm.errors import FarmError
 from farm.formats.converters import Converters
-from farm.formats.onnx.context import Call, Table
+from farm.formats.onnx.call import Call, Table
 from farm.ir import DType, Expr, Node
 from farm.ir.dims import ceil_divide, maximum
 

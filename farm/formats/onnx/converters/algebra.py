@@ -11,7 +11,7 @@ from farm import ops
 from farm.errors import FarmError
 from farm.formats.constraints import common_shape
 from farm.formats.converters import Converters
-from farm.formats.onnx.context import Call, Table
+from farm.formats.onnx.call import Call, Table
 from farm.ir import Dim, DType, Node
 from farm.ir.dims import product
 from farm.ir.types import equate

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from farm import ops
 from farm.errors import FarmError
 from farm.formats.converters import Converters
-from farm.formats.onnx.context import Call, Table
-from farm.formats.onnx.control import Pass, repeat
+from farm.formats.onnx.call import Call, Table
+from farm.formats.onnx.converters.control import Pass, repeat
 from farm.ir import Dim, DType, Node
 
 CONVERTERS: Table = Converters()

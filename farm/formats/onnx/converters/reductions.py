@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from farm import ops
 from farm.formats.converters import Converters
-from farm.formats.onnx.context import Call, Table
+from farm.formats.onnx.call import Call, Table
 from farm.ir import DType, Node
 
 CONVERTERS: Table = Converters()

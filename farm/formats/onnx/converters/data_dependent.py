@@ -9,8 +9,8 @@ from farm import ops
 from farm.errors import FarmError
 from farm.formats.constraints import common_shape
 from farm.formats.converters import Converters
-from farm.formats.onnx import generators, indexing, ranking, shapes
-from farm.formats.onnx.context import Call, Table
+from farm.formats.onnx.call import Call, Table
+from farm.formats.onnx.converters import generators, indexing, ranking, shapes
 from farm.ir import Dim, DType, Node
 from farm.ir.dims import minimum, product
 from farm.ir.types import MAX_RANK

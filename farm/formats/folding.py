@@ -15,8 +15,8 @@ import numpy as np
 
 from farm import ops
 from farm.errors import FarmError
-from farm.formats.onnx import ratios
-from farm.formats.onnx.tensors import Loader
+from farm.formats import ratios
+from farm.formats.source import Loader
 from farm.ir import Array, Dim, DType, Expr, Node, Op, Parameter, Pattern, topological_order
 from farm.ir.dims import at_most, less, maximum, minimum, product
 

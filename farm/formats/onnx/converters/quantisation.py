@@ -6,9 +6,9 @@ from farm import ops
 from farm.errors import FarmError
 from farm.formats.constraints import broadcastable
 from farm.formats.converters import Converters
-from farm.formats.onnx.context import Call, Table
+from farm.formats.onnx.call import Call, Table
+from farm.formats.onnx.converters.layers import matmul
 from farm.formats.onnx.functions import name_of
-from farm.formats.onnx.layers import matmul
 from farm.formats.onnx.tensors import dtype_of
 from farm.ir import DType, Node
 from farm.ir.dims import ceil_divide

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from farm import ops
 from farm.errors import FarmError
 from farm.formats.converters import Converters
-from farm.formats.onnx.context import Call, Table
+from farm.formats.onnx.call import Call, Table
 from farm.formats.onnx.functions import reads
 from farm.ir import Dim, DType, Graph, Node, parameter
 from farm.ir.dims import maximum

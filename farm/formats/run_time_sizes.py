@@ -10,7 +10,7 @@ from typing import TypeVar
 from farm import ops
 from farm.errors import FarmError
 from farm.formats.constraints import solutions
-from farm.formats.onnx.folding import DependsOnInput
+from farm.formats.folding import DependsOnInput
 from farm.ir import Dim, DType, Graph, Node, Parameter, Symbol, parameter, topological_order
 from farm.ir.dims import maximum, product, substitute, symbols_of
 from farm.ir.document import MAX_NESTING

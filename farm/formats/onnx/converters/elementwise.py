@@ -10,8 +10,8 @@ from farm import ops
 from farm.errors import FarmError
 from farm.formats.constraints import broadcastable
 from farm.formats.converters import Converters
-from farm.formats.onnx.context import Call, Table
-from farm.formats.onnx.reductions import log_sum_exp
+from farm.formats.onnx.call import Call, Table
+from farm.formats.onnx.converters.reductions import log_sum_exp
 from farm.formats.onnx.tensors import dtype_of
 from farm.ir import DType, Node
 

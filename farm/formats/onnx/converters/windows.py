@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from farm import ops
 from farm.errors import FarmError
 from farm.formats.converters import Converters
-from farm.formats.onnx.context import Call, Table
+from farm.formats.onnx.call import Call, Table
 from farm.ir import Dim, DType, Node
 from farm.ir.dims import ceil_divide, maximum, minimum
 from farm.ir.types import equate

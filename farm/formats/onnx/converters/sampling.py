@@ -10,8 +10,8 @@ from typing import TypeAlias
 from farm import ops
 from farm.errors import FarmError
 from farm.formats.converters import Converters
-from farm.formats.onnx.context import Call, Table
-from farm.formats.onnx.windows import stated_windows
+from farm.formats.onnx.call import Call, Table
+from farm.formats.onnx.converters.windows import stated_windows
 from farm.ir import DType, Node
 from farm.ir.dims import product
 from farm.ir.types import equate

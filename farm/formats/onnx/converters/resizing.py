@@ -13,7 +13,7 @@ import numpy as np
 from farm import ops
 from farm.errors import FarmError
 from farm.formats.converters import Converters
-from farm.formats.onnx.context import Call, Table
+from farm.formats.onnx.call import Call, Table
 from farm.ir import Dim, DType, Node
 
 CONVERTERS: Table = Converters()

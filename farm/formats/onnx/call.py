@@ -11,14 +11,15 @@ from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, helper
 from farm import ops
 from farm.errors import FarmError
 from farm.formats.converters import Converters
-from farm.formats.onnx.folding import DependsOnInput, Folder
+from farm.formats.folding import DependsOnInput, Folder
 from farm.formats.onnx.functions import name_of
-from farm.formats.onnx.run_time import RunTime
-from farm.formats.onnx.tensors import Loader, Storage
+from farm.formats.onnx.tensors import Storage
+from farm.formats.run_time_sizes import RunTime
+from farm.formats.source import Loader
 from farm.ir import Array, Dim, Node, parameter
 
 if TYPE_CHECKING:
-    from farm.formats.onnx.scope import Scope
+    from farm.formats.onnx.importer import GraphImporter
 
 Table: TypeAlias = Converters[Node | Sequence[Node]]
 
@@ -60,7 +61,7 @@ class Call:
     node: NodeProto
     opset: int
     constants: Constants
-    scope: Scope
+    scope: GraphImporter
 
     @property
     def name(self) -> str:
