@@ -4,7 +4,8 @@ import msgspec
 import numpy as np
 from onnx import TensorProto, helper
 
-from farm.compiler import Lowered, build
+from farm.compiler import build
+from farm.compiler.cpu import Lowered
 from farm.compiler.cpu.knobs import encode_knobs
 from farm.models import cache
 from farm.models.cache import schedules

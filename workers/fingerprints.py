@@ -58,7 +58,7 @@ def of_package(root: Path) -> Fingerprints:
         expander=fingerprint("workers.generate"),
         # The verifier is here because an artifact's verdict is stored with it.
         compiler=fingerprint(
-            "compiler", "compiler.cpu.runner", "workers.verify.verifier", salt=llvmlite.__version__
+            "compiler.gpu", "compiler.cpu.runner", "workers.verify.verifier", salt=llvmlite.__version__
         ),
     )
 

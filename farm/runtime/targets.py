@@ -4,57 +4,64 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection
-from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import takewhile
 from pathlib import Path
 
 from farm.errors import FarmError
+from farm.ir.target import Target
 
+__all__ = [
+    "TARGETS",
+    "Target",
+    "best_target",
+    "cpu_model",
+    "missing_features",
+    "runnable_targets",
+    "target_named",
+]
 
-@dataclass(frozen=True)
-class Target:
-    name: str
-    triple: str
-    cpu: str
-    vector_bytes: int
-    registers: int  # vector registers
-    converts_float16: bool
-    needs: tuple[str, ...]  # CPU features, as NumPy spells them
-    capability: int = 0  # of a GPU: 80 is compute capability 8.0
-
-    @property
-    def is_gpu(self) -> bool:
-        return self.capability > 0
-
-    @property
-    def architecture(self) -> str:
-        """As `uname` spells it."""
-        return self.triple.partition("-")[0]
-
-    @property
-    def is_arm(self) -> bool:
-        return self.architecture == "aarch64"
-
-
-_X86 = "x86_64-unknown-linux-gnu"
-_NVPTX = "nvptx64-nvidia-cuda"
 _V2 = ("SSE3", "SSSE3", "SSE41", "SSE42", "POPCNT")
 _V3 = (*_V2, "AVX", "AVX2", "FMA3", "F16C")
 _V4 = (*_V3, "AVX512F", "AVX512BW", "AVX512CD", "AVX512DQ", "AVX512VL")
 
 _MODEL_FIELDS = ("vendor_id", "cpu family", "model", "CPU implementer", "CPU part")  # x86's, then Arm's
 
+_x86 = partial(Target, backend="cpu", triple="x86_64-unknown-linux-gnu")
+# PTX 7.8 is the first with sm_90, and drivers from CUDA 11.8 on read it.
+_cuda = partial(
+    Target, backend="gpu", triple="nvptx64-nvidia-cuda", features=("ptx78",), vector_bytes=16, registers=255
+)
+
 # From worst to best.
 TARGETS = {
     target.name: target
     for target in (
-        Target("x86-64-v2", _X86, "x86-64-v2", 16, 16, False, _V2),
-        Target("x86-64-v3", _X86, "x86-64-v3", 32, 16, True, _V3),
-        Target("x86-64-v4", _X86, "x86-64-v4", 64, 32, True, _V4),
-        Target("aarch64", "aarch64-unknown-linux-gnu", "generic", 16, 32, True, ("ASIMD",)),
-        Target("cuda-sm80", _NVPTX, "sm_80", 16, 255, True, (), 80),
-        Target("cuda-sm90", _NVPTX, "sm_90", 16, 255, True, (), 90),
+        _x86(
+            name="x86-64-v2",
+            cpu="x86-64-v2",
+            needs=_V2,
+            vector_bytes=16,
+            registers=16,
+            converts_float16=False,
+        ),
+        _x86(name="x86-64-v3", cpu="x86-64-v3", needs=_V3, vector_bytes=32, registers=16),
+        _x86(name="x86-64-v4", cpu="x86-64-v4", needs=_V4, vector_bytes=64, registers=32),
+        Target(
+            name="aarch64",
+            backend="cpu",
+            triple="aarch64-unknown-linux-gnu",
+            cpu="generic",
+            needs=("ASIMD",),
+            vector_bytes=16,
+            registers=32,
+            has_masks=False,
+            has_memory_operands=False,
+            multiplies_by_lane=True,
+            has_nan_minimum=True,
+        ),
+        _cuda(name="cuda-sm80", cpu="sm_80", capability=80),
+        _cuda(name="cuda-sm90", cpu="sm_90", capability=90),
     )
 }
 

@@ -18,12 +18,11 @@ import numpy as np
 import onnxruntime
 
 from benchmarks.networks import CASES, minilm
-from farm.compiler.gpu import KINDS
 from farm.errors import FarmError
 from farm.runtime.bundle import Bundle
 from tests.corpus import load_golden, must_be_refused, submit
 from tests.gpu.emulator import Fault
-from tests.gpu.graphs import GPUS, EmulatedSource
+from tests.gpu.graphs import GPUS, KINDS, EmulatedSource
 from tests.gpu.ptxas import assemble
 from tests.spread import op_names, spread, typed_ops
 

@@ -5,7 +5,8 @@ from functools import cache
 import numpy as np
 
 from farm import formats
-from farm.compiler import gpu
+from farm.compiler.gpu import Scheduled
+from farm.compiler.gpu.description import describe_launch
 from farm.planner.planning import plan_graph
 from farm.runtime.targets import TARGETS
 from tests.gpu.emulator import Kernel
@@ -13,6 +14,10 @@ from tests.planner.interpreter import interpret, linked
 from tests.random_graphs import symbol_values
 
 GPUS = [target for target in TARGETS.values() if target.is_gpu]
+KINDS = (
+    *("elementwise", "vectorised", "ordered", "thread reduction", "warp reduction", "block reduction"),
+    *("column reduction", "fused rows", "transpose", "product"),
+)
 
 
 class Emulated:
@@ -24,7 +29,8 @@ class Emulated:
 
     @property
     def kinds(self):
-        return set().union(*map(gpu.kinds, self.kernels))
+        launches = (launch for kernel in self.kernels for launch in Scheduled(kernel).schedules)
+        return {kind for launch in launches for kind, _ in describe_launch(launch)}
 
     def __call__(self, *arrays):
         """The outputs, given the graph's inputs and then its weights."""

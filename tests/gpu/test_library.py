@@ -10,6 +10,7 @@ import pytest
 
 from farm.compiler.gpu.library import definitions
 from farm.runtime.abi import MATH_FUNCTIONS
+from tests.gpu.graphs import GPUS
 
 BINARY = ("pow", "fmod", "atan2")
 UNARY = [name for name in MATH_FUNCTIONS if name not in BINARY]
@@ -47,7 +48,7 @@ def module(triple):
     ]
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    parsed = llvm.parse_assembly("\n".join([*definitions(MATH_FUNCTIONS), *callers]))
+    parsed = llvm.parse_assembly("\n".join([*definitions(MATH_FUNCTIONS, GPUS[0]), *callers]))
     parsed.triple = triple
     parsed.verify()
     return parsed
@@ -143,7 +144,8 @@ def test_limits_are_exact(run):
 
 
 def test_each_name_is_defined_once_in_a_fixed_order():
-    assert definitions(["sin", "exp", "sin"]) == [*definitions(["exp"]), *definitions(["sin"])]
+    both, exp, sin = (definitions(names, GPUS[0]) for names in (["sin", "exp", "sin"], ["exp"], ["sin"]))
+    assert both == [*exp, *sin]
 
 
 def test_the_ptx_needs_no_library_and_no_local_memory():

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from farm import ops
-from farm.compiler.gpu import KINDS
 from farm.compiler.gpu.block import Block
 from farm.errors import FarmError
 from farm.ir import DType, Graph, Symbol
@@ -13,7 +12,7 @@ from farm.ops.sliding import Window, convolve
 from farm.workers.verify.tolerance import compare
 from tests.compiler.kernels import tensor
 from tests.gpu.emulator import Fault, call_kernel
-from tests.gpu.graphs import GPUS, Emulated
+from tests.gpu.graphs import GPUS, KINDS, Emulated
 from tests.gpu.ptxas import assemble
 from tests.random_graphs import random_graph, static_primitives
 

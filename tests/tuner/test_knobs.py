@@ -5,8 +5,9 @@ import random
 import pytest
 
 from farm import ops
-from farm.compiler import Lowered, StaleSchedule, build
-from farm.compiler.cpu.knobs import Knobs, choices, decode_knobs, encode_knobs
+from farm.compiler import build
+from farm.compiler.cpu import Lowered
+from farm.compiler.cpu.knobs import Knobs, StaleSchedule, choices, decode_knobs, encode_knobs
 from farm.ir import Graph, Symbol, document
 from farm.runtime.targets import runnable_targets
 from farm.workers.generate import generate

@@ -4,7 +4,8 @@ import msgspec
 import pytest
 
 from farm import ops
-from farm.compiler import Lowered, build
+from farm.compiler import build
+from farm.compiler.cpu import Lowered
 from farm.compiler.cpu.knobs import Knobs, encode_knobs
 from farm.ir import Graph, Symbol, document
 from farm.runtime.targets import target_named

@@ -8,7 +8,7 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
-from farm.compiler import Lowered
+from farm.compiler.cpu import Lowered
 from farm.runtime.targets import Target
 from farm.workers.tuner.judge import Judge
 from farm.workers.tuner.space import Space

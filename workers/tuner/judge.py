@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 from functools import cache, lru_cache, partial
 
-from farm.compiler import Lowered
+from farm.compiler.cpu import Lowered
 from farm.errors import FarmError, contained
 from farm.runtime.targets import Target
 from farm.workers.tuner.bench import Bench

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import msgspec
 
-from farm.compiler import Lowered
+from farm.compiler.cpu import Lowered
 from farm.compiler.cpu.knobs import choices, encode_knobs
 from farm.compiler.cpu.schedule import Schedule
 from farm.compiler.loops.terms import Stage, extent

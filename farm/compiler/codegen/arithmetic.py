@@ -11,14 +11,13 @@ from farm.compiler.codegen import maths
 from farm.compiler.codegen.builder import Value
 from farm.compiler.codegen.conversions import Conversions
 from farm.ir import DType, Op
-from farm.runtime.targets import Target
 
 MAX_MULTIPLIED_POWER = 4  # more multiplications would lose more than `pow` does
 
 
 def _extreme(name: str, beats: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
     def rule(a: Value, b: Value) -> Value:
-        if a.dtype.is_float and a.function.neon:
+        if a.dtype.is_float and a.function.target.has_nan_minimum:
             return a.intrinsic(name, b)
         if b.number is not None:
             a, b = b, a
@@ -105,9 +104,9 @@ _FLOAT32_RULES: dict[Op, Callable[..., Value]] = {
 
 
 class Arithmetic(Conversions):
-    def __init__(self, target: Target, library: Callable[[str], Value]) -> None:
+    def __init__(self, library: Callable[[str], Value]) -> None:
         """`library` gives the address of a float64 function, by its name in C."""
-        super().__init__(target)
+        super().__init__()
         self._function = library
 
     def apply(self, op: Op, *args: Value) -> Value:

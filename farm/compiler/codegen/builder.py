@@ -16,6 +16,7 @@ from functools import cache
 from typing import TypeAlias
 
 from farm.ir import DType
+from farm.ir.target import Target
 
 _SCALARS = {dtype: f"i{dtype.size * 8}" for dtype in DType} | {
     DType.BOOL: "i1",
@@ -149,8 +150,8 @@ class Loop:
 class Function:
     """Intrinsics need no declaration: LLVM's parser infers their types from the call."""
 
-    def __init__(self, header: str, *, neon: bool = False) -> None:
-        self.neon = neon  # Arm's vectors have no masks, but have a minimum and maximum that keep NaN
+    def __init__(self, header: str, target: Target) -> None:
+        self.target = target
         self._header = header
         self._scopes = [Scope(0, "entry")]
         self._serial = itertools.count()

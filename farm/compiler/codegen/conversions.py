@@ -6,7 +6,6 @@ import numpy as np
 
 from farm.compiler.codegen.builder import Value, type_text
 from farm.ir import DType
-from farm.runtime.targets import Target
 
 _F32, _U32, _U16 = DType.FLOAT32, DType.UINT32, DType.UINT16
 
@@ -17,8 +16,7 @@ def stored_type(dtype: DType) -> DType:
 
 
 class Conversions:
-    def __init__(self, target: Target) -> None:
-        self._native_float16 = target.converts_float16
+    def __init__(self) -> None:
         # Narrowing what was just widened gives back the same bits, so moving data converts nothing.
         self._origins: dict[tuple[str, DType], Value] = {}
 
@@ -30,7 +28,7 @@ class Conversions:
             return bits
         if dtype is DType.BFLOAT16:
             value = (bits.convert("zext", _U32) << 16).bitcast(_F32)
-        elif self._native_float16:
+        elif bits.function.target.converts_float16:
             f, half = bits.function, _half_type(bits)
             as_half = f.pure(_U16, bits.lanes, f"bitcast {bits} to {half}", bits)
             value = f.pure(
@@ -54,7 +52,7 @@ class Conversions:
             return (
                 x.differs(x).select(0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).convert("trunc", _U16)
             )
-        if not self._native_float16:
+        if not x.function.target.converts_float16:
             return _to_float16(x).convert("trunc", _U16)
         f, half = x.function, _half_type(x)
         as_half = f.pure(_U16, x.lanes, f"fptrunc {x} to {half}", x)

@@ -7,8 +7,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from farm.runtime.cuda.abi import PTX_VERSION
-from farm.runtime.targets import Target
+from farm.ir.target import Target
 
 
 @cache
@@ -17,7 +16,7 @@ def _machine(target: Target) -> Any:
     llvm.initialize_all_asmprinters()
     return llvm.Target.from_triple(target.triple).create_target_machine(
         cpu=target.cpu,
-        features=f"+ptx{PTX_VERSION}" if target.is_gpu else "",
+        features=",".join(f"+{feature}" for feature in target.features),
         opt=2,
         reloc="pic",
         codemodel="small",

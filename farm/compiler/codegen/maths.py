@@ -39,8 +39,8 @@ _SQRT_HALF_BITS = 0x3F3504F3
 
 
 def _held(x: Operand, like: Value) -> Operand:
-    """LLVM would rebuild a NEON constant from a general register at each use, unless it is hidden."""
-    if isinstance(x, Value) or not like.function.neon:
+    """Keep a constant in a vector register. Unless it is hidden, LLVM would rebuild it at each use."""
+    if isinstance(x, Value) or like.function.target.has_memory_operands:
         return x
     return like.function.constant(x, like.dtype, like.lanes).intrinsic("arithmetic.fence")
 
@@ -58,11 +58,15 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 def _capped(x: Value, limit: float) -> Value:
     """Written so that NaN passes through."""
-    return x.intrinsic("minimum", _held(limit, x)) if x.function.neon else (x > limit).select(limit, x)
+    if x.function.target.has_nan_minimum:
+        return x.intrinsic("minimum", _held(limit, x))
+    return (x > limit).select(limit, x)
 
 
 def _floored(x: Value, limit: float) -> Value:
-    return x.intrinsic("maximum", _held(limit, x)) if x.function.neon else (x < limit).select(limit, x)
+    if x.function.target.has_nan_minimum:
+        return x.intrinsic("maximum", _held(limit, x))
+    return (x < limit).select(limit, x)
 
 
 def _rounded(a: Value, b: Operand, bias: int) -> tuple[Value, Value]:

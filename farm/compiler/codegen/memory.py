@@ -41,7 +41,7 @@ class Memory(Indices):
 
     def _lanes_apart(self, offset: Dim, guard: Guard, tail: Guard) -> list[dict[Symbol, Dim]] | None:
         """Each lane's number, where LLVM would branch for each. Those past the tail repeat its last."""
-        if not self.function.neon or not (varying := self._varying(offset)):
+        if self.function.target.has_masks or not (varying := self._varying(offset)):
             return None
         masked = {symbol for dim in (*guard, *tail) for symbol in self._varying(dim)}
         lane = varying[0]
@@ -84,7 +84,7 @@ class Memory(Indices):
         mask = self.holds(guard + tail if lanes > 1 else guard)
         if pointer.lanes == mask.lanes == 1:
             # Short vectors that are neighbours share the choice of an address.
-            shift = terms_of(offset).get((), 0) % NEIGHBOURS if f.neon and guard else 0
+            shift = terms_of(offset).get((), 0) % NEIGHBOURS if guard and not f.target.has_masks else 0
             chosen = mask.select(self._locate(buffer, offset - shift)[0], f.named("@zeros", None))
             pointer = f.offset(chosen, element, shift)
             return f.pure(element, lanes, f"load {type_text(element, lanes)}, {pointer}, align 1", pointer)

@@ -16,8 +16,8 @@ from farm.compiler.loops.lower import unravel
 from farm.compiler.loops.terms import Guard, extent
 from farm.ir import Dim, DType, Symbol
 from farm.ir.dims import ceil_divide, minimum, product
+from farm.ir.target import Target
 from farm.runtime import abi
-from farm.runtime.targets import Target
 
 _I64, _I32, _BYTE = DType.INT64, DType.INT32, DType.UINT8
 _FIELDS = {name: n for n, (name, *_) in enumerate(abi.Context._fields_)}
@@ -72,7 +72,7 @@ def emit_module(
         }
     )
     tasks = [_task(n, loop, shared, symbols, target) for n, loop in enumerate(loops)]
-    return "\n".join([ZEROS, _entry(loops, shared, symbols, sizes), *tasks, _ATTRIBUTES])
+    return "\n".join([ZEROS, _entry(loops, shared, symbols, sizes, target), *tasks, _ATTRIBUTES])
 
 
 def _memory(f: Function, dims: Value, symbols: Sequence[Symbol]) -> Memory:
@@ -81,8 +81,10 @@ def _memory(f: Function, dims: Value, symbols: Sequence[Symbol]) -> Memory:
     return memory
 
 
-def _entry(loops: Sequence[_Loop], shared: Layout, symbols: Sequence[Symbol], sizes: Guard) -> str:
-    f = Function(f"i32 @{abi.ENTRY}(ptr %buffers, ptr %dims, ptr %context) #0")
+def _entry(
+    loops: Sequence[_Loop], shared: Layout, symbols: Sequence[Symbol], sizes: Guard, target: Target
+) -> str:
+    f = Function(f"i32 @{abi.ENTRY}(ptr %buffers, ptr %dims, ptr %context) #0", target)
     buffers, dims, context = (f.named(name, None) for name in ("%buffers", "%dims", "%context"))
     call = f.here(None, "alloca [3 x ptr]")
     for n, pointer in enumerate((buffers, dims, context)):
@@ -113,7 +115,7 @@ def _entry(loops: Sequence[_Loop], shared: Layout, symbols: Sequence[Symbol], si
 
 
 def _task(n: int, loop: _Loop, shared: Layout, symbols: Sequence[Symbol], target: Target) -> str:
-    f = Function(f"internal i32 @task{n}(ptr %call, i64 %task, i64 %thread) #0", neon=target.is_arm)
+    f = Function(f"internal i32 @task{n}(ptr %call, i64 %task, i64 %thread) #0", target)
     buffers, dims, context = (f.field(f.named("%call", None), n, None) for n in range(3))
     memory, group, private = _memory(f, dims, symbols), loop.group, loop.private
 
@@ -141,7 +143,7 @@ def _task(n: int, loop: _Loop, shared: Layout, symbols: Sequence[Symbol], target
                 memory.bases[buffer] = (f.offset(own, _BYTE, memory.index(private.offsets[buffer])), first)
 
     table = f.field(context, _FIELDS["math"], None)
-    arithmetic = Arithmetic(target, lambda name: f.field(table, abi.MATH_FUNCTIONS.index(name), None))
+    arithmetic = Arithmetic(lambda name: f.field(table, abi.MATH_FUNCTIONS.index(name), None))
     emitters = [
         StageEmitter(stage, tiling, memory, arithmetic)
         for stage, tiling in zip(group.stages, loop.schedule.tilings, strict=True)

@@ -6,8 +6,8 @@ from pathlib import Path
 from string import Template
 
 from farm.compiler.codegen.llvm import emit_object
+from farm.ir.target import Target
 from farm.runtime.abi import Opcode, Stop
-from farm.runtime.targets import Target
 
 # Arm's `yield` takes no time on server cores, so a spinning thread pauses by emptying its pipeline too.
 _ISB = "call void @llvm.aarch64.isb(i32 15)"

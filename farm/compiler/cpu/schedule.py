@@ -26,7 +26,7 @@ from farm.compiler.loops.strides import (
 from farm.compiler.loops.terms import Apply, Stage, extent
 from farm.ir import Symbol
 from farm.ir.dims import bounds, typical
-from farm.runtime.targets import Target
+from farm.ir.target import Target
 
 UNROLLED_WORK = 12  # a body with more instructions than this is unrolled less
 FOLDED_WORK, MAX_FOLDED_ROWS = 32, 8  # in the rows that are summed together
@@ -35,7 +35,8 @@ ENOUGH_TASKS = 32
 STREAMING_ELEMENTS = 1 << 17
 STREAMING_LANES = 8  # measured: such loops are 3 to 10% faster than with 512-bit vectors
 MAX_TILE_ROWS = 12
-ARM_WINDOWS = 2, 6  # vectors by windows: the most whose sums, inputs and weights fit in the registers
+# Vectors by windows: the largest tile whose sums, inputs and weights all fit in the registers.
+WINDOWS_IN_REGISTERS = 2, 6
 SHORT_SUM = 160  # measured: up to here, tiles of one panel are 5 to 15% faster, and half the code
 TILE_PRODUCTS = 20  # in an inner loop's body: enough to hide its overhead; more tempt LLVM into spilling
 
@@ -118,7 +119,7 @@ def _schedule_stage(stage: Stage, target: Target, knobs: Knobs) -> Schedule:
     if along := sliding_axis(stage, vector):
         # Neighbouring windows share their loads, which stay in registers beside the accumulators.
         tap = stage.reduces[0].binds[-1]
-        width, height = ARM_WINDOWS if target.is_arm else (1, MAX_TILE_ROWS)
+        width, height = (1, MAX_TILE_ROWS) if target.has_memory_operands else WINDOWS_IN_REGISTERS
         most = min(target.registers // 4, knobs.height or height)
         unroll = {along.name: _even_block(along, most), tap.name: typical(extent(tap))}
         tiling = Tiling(order, vector.name, lanes, {**unroll, vector.name: knobs.width or width})
@@ -207,15 +208,15 @@ def _schedule_contraction(
         _elements(stage) <= SHORT_SUM and row is not None and reuse.streamed.buffer.argument is not None
     )
     depth = stage.reduces[0].binds[-1]
-    # NEON multiplies by one lane of a register, so one load of a row serves several steps of the sum.
-    by_lane = target.is_arm and lanes > 1 and bool(broadcast_loads(stage, vector, depth))
+    # If a multiplication can pick a lane of a register, one load of a row serves several steps of the sum.
+    by_lane = target.multiplies_by_lane and lanes > 1 and bool(broadcast_loads(stage, vector, depth))
     widest = panel if is_short else max(target.registers // 8, panel)
     widths = [knobs.width] if knobs.width else range(widest, 0, -panel)
 
     def tile(width: int) -> tuple[float, dict[str, int]]:
         # Accumulators fill the registers, less one for each streamed vector and those for the broadcast.
         fitting = (target.registers - (1 if knobs.height else 2) - width) // width
-        if target.is_arm:  # each row keeps a register
+        if target.multiplies_by_lane:  # each row keeps a register
             fitting = (target.registers - 1 - width) // (width + 1)
         return _register_tile(reuse, vector, row, lanes, width, min(fitting, knobs.height or MAX_TILE_ROWS))
 

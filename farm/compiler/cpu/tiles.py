@@ -35,7 +35,8 @@ from farm.compiler.loops.terms import (
 from farm.ir import Dim, DType, Expr, Symbol
 from farm.ir.dims import ceil_divide, substitute
 
-NEON_EPILOGUE_VECTORS = 2  # at a time: a polynomial's constants take the rest of the registers
+# Where a polynomial's constants must stay in registers, an epilogue has room for only this many vectors.
+CROWDED_EPILOGUE_VECTORS = 2
 
 Span: TypeAlias = tuple[Dim, Dim]  # start and count
 
@@ -139,7 +140,7 @@ class StageEmitter(Evaluator):
         f, (reduce,) = self._f, self._stage.reduces
         height, sums = len(points) // len(first), [self._value(reduce, point) for point in points]
         array, known = f.array(sums), dict(self._known)
-        width = NEON_EPILOGUE_VECTORS if f.neon else len(first)
+        width = len(first) if f.target.has_memory_operands else CROWDED_EPILOGUE_VECTORS
         for start in range(0, len(first), width):
             with f.loop(f.constant(height, DType.INT64), [self._failed]) as loop:
                 self._failed = loop.carried[0]

@@ -17,8 +17,8 @@ from farm.compiler.loops.terms import Buffer, Guard
 from farm.errors import FarmError
 from farm.ir import Dim, DType, Symbol
 from farm.ir.dim_text import dim_text
+from farm.ir.target import Target
 from farm.runtime.cuda import abi
-from farm.runtime.targets import Target
 
 _ATTRIBUTES = f'attributes #0 = {{ nounwind convergent "nvvm.maxntid"="{THREADS}" }}'
 
@@ -38,7 +38,7 @@ def emit_module(
     entries, texts = [], [ZEROS]
     for n, schedule in enumerate(schedules):
         name = f"farm_stage{n}"
-        f = Function(f"ptx_kernel void @{name}({', '.join(parameters)}) #0")
+        f = Function(f"ptx_kernel void @{name}({', '.join(parameters)}) #0", target)
         memory = DeviceMemory(f)
         memory.values.update({symbol: f.named(f"%s{k}", DType.INT64) for k, symbol in enumerate(symbols)})
         for buffer in _buffers(schedule):
@@ -52,11 +52,11 @@ def emit_module(
             called.add(wanted)
             return f.named(f"@farm_{wanted}", None)
 
-        block = Block(name, memory, Arithmetic(target, function))
+        block = Block(name, memory, Arithmetic(function))
         entries.append(abi.Entry(name, dim_text(_emit(schedule, block)), THREADS))
         texts += [*block.declarations(), f.finish(None)]
     header = abi.Header(1, tuple(entries), dim_text(scratch.bytes), tuple(map(dim_text, sizes)))
-    return header, "\n".join([*texts, *library.definitions(called), _ATTRIBUTES])
+    return header, "\n".join([*texts, *library.definitions(called, target), _ATTRIBUTES])
 
 
 def _buffers(schedule: Schedule) -> Iterator[Buffer]:

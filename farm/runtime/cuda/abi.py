@@ -20,7 +20,6 @@ from farm.errors import FarmError
 from farm.runtime.plan import DimText
 
 ALIGNMENT = 16
-PTX_VERSION = 78  # the first with sm_90; drivers from CUDA 11.8 on read it
 MAX_PARAMETERS = 512  # in 4 KiB
 _COMMENT = b"// kernel-farm "
 

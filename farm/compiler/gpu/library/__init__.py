@@ -13,6 +13,7 @@ from functools import cache
 from farm.compiler.codegen.builder import Function, Value
 from farm.compiler.gpu.library import angles, erf, exponentials, floats, logarithms
 from farm.ir import DType
+from farm.ir.target import Target
 
 _BODIES: dict[str, Callable[..., Value]] = {
     "exp": exponentials.exp,
@@ -38,14 +39,16 @@ _BODIES: dict[str, Callable[..., Value]] = {
 }
 
 
-def definitions(names: Iterable[str]) -> list[str]:
+def definitions(names: Iterable[str], target: Target) -> list[str]:
     """Of `@farm_NAME` for each name, in alphabetical order. None refers to anything but intrinsics."""
-    return [_definition(name) for name in sorted(set(names))]
+    return [_definition(name, target) for name in sorted(set(names))]
 
 
 @cache
-def _definition(name: str) -> str:
+def _definition(name: str, target: Target) -> str:
     body = _BODIES[name]
     parameters = [f"%{parameter}" for parameter in inspect.signature(body).parameters]
-    f = Function(f"internal double @farm_{name}({', '.join(f'double {text}' for text in parameters)})")
+    f = Function(
+        f"internal double @farm_{name}({', '.join(f'double {text}' for text in parameters)})", target
+    )
     return f.finish(body(*(f.named(text, DType.FLOAT64) for text in parameters)))

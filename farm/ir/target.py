@@ -1,0 +1,42 @@
+"""What a compiler may ask about the machine that it builds for. `farm.runtime.targets` lists the targets."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    """Code asks what a target can do, and never which one it is."""
+
+    name: str
+    backend: Literal["cpu", "gpu"]  # the package of `farm.compiler` that builds for it
+
+    # In LLVM's spelling.
+    triple: str
+    cpu: str
+    features: tuple[str, ...] = ()  # beyond those that `cpu` implies
+
+    # What a machine must have to run the code.
+    needs: tuple[str, ...] = ()  # CPU features, as NumPy spells them
+    capability: int = 0  # of a GPU: 80 is compute capability 8.0
+
+    vector_bytes: int
+    registers: int  # vector registers
+    converts_float16: bool = True
+    # A load or a store can skip some lanes, or take an address for each. If not, we emit one access per lane.
+    has_masks: bool = True
+    # Arithmetic can take an operand from memory. If not, each constant and broadcast holds a register.
+    has_memory_operands: bool = True
+    multiplies_by_lane: bool = False  # a vector can be multiplied by one lane of another
+    has_nan_minimum: bool = False  # one instruction gives a minimum or a maximum that propagates NaN
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.backend == "gpu"
+
+    @property
+    def architecture(self) -> str:
+        """As `uname` spells it."""
+        return self.triple.partition("-")[0]
