@@ -11,7 +11,8 @@ import msgspec
 from farm.compiler.cpu import Lowered
 from farm.compiler.cpu.knobs import choices, encode_knobs
 from farm.compiler.cpu.schedule import Schedule
-from farm.compiler.loops.terms import Stage, extent
+from farm.compiler.loops.stage import Stage
+from farm.compiler.loops.terms import extent
 from farm.errors import FarmError, contained
 from farm.ir import Graph, Symbol, document
 from farm.ir.dims import TYPICAL_DIMENSION, substitute, typical

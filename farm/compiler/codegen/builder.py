@@ -2,6 +2,15 @@
 
 No LLVM pass runs on the result, so the builder does their two useful jobs itself: a pure instruction
 is written once, and in the outermost loop where its operands exist.
+
+A load is pure too, given the *version* of the memory that it reads. A store, a barrier, and the head of a
+loop that stores each begin a new version:
+
+    a = load x[0]        version 0
+    loop, writing x:     version 1, made in the loop
+        b = load x[0]    differs from a, and stays in the loop
+        c = load y[0]    hoisted, since nothing here writes y
+        store x[i]       version 2
 """
 
 from __future__ import annotations
@@ -9,7 +18,7 @@ from __future__ import annotations
 import itertools
 import math
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
@@ -43,13 +52,14 @@ def _literal(value: float, dtype: DType) -> str:
 
 
 @dataclass(eq=False)
-class Scope:
+class Region:
     """A function's or a loop's body. Its lines stay open to hoisted code while an inner loop is written."""
 
     depth: int
     label: str
     lines: list[str] = field(default_factory=list)
     known: dict[str, Value] = field(default_factory=dict)
+    writes: Collection[Hashable] | None = None  # of a loop: the memories that its body may store to
 
 
 def _binary(
@@ -70,7 +80,7 @@ def _binary(
 @dataclass(eq=False, slots=True)  # a frozen one takes three times as long to make
 class Value:
     function: Function
-    scope: Scope
+    region: Region
     text: str
     element: DType | None
     lanes: int
@@ -111,7 +121,7 @@ class Value:
 
     def convert(self, instruction: str, to: DType) -> Value:
         if _SCALARS[to] == _SCALARS[self.dtype]:
-            return Value(self.function, self.scope, self.text, to, self.lanes)
+            return Value(self.function, self.region, self.text, to, self.lanes)
         return self.function.pure(
             to, self.lanes, f"{instruction} {self} to {type_text(to, self.lanes)}", self
         )
@@ -153,17 +163,18 @@ class Function:
     def __init__(self, header: str, target: Target) -> None:
         self.target = target
         self._header = header
-        self._scopes = [Scope(0, "entry")]
-        self._serial = itertools.count()
+        self._regions = [Region(0, "entry")]
+        self._serial, self._version_numbers = itertools.count(), itertools.count()
+        self._versions: dict[Hashable, Value] = {}  # of each memory that may have been written
 
     def named(self, text: str, element: DType | None, lanes: int = 1) -> Value:
         """An argument or a global."""
-        return Value(self, self._scopes[0], text, element, lanes)
+        return Value(self, self._regions[0], text, element, lanes)
 
     def constant(self, number: float, dtype: DType, lanes: int = 1) -> Value:
         text = _literal(number, dtype)
         text = text if lanes == 1 else f"splat ({_SCALARS[dtype]} {text})"
-        return Value(self, self._scopes[0], text, dtype, lanes, number)
+        return Value(self, self._regions[0], text, dtype, lanes, number)
 
     def vector(self, numbers: Sequence[float], dtype: DType) -> Value:
         text = ", ".join(f"{_SCALARS[dtype]} {_literal(number, dtype)}" for number in numbers)
@@ -195,15 +206,18 @@ class Function:
             for x in operands
         ]
 
-    def pure(self, element: DType | None, lanes: int, instruction: str, *operands: Value) -> Value:
-        scope = self._scopes[0]
+    def pure(
+        self, element: DType | None, lanes: int, instruction: str, *operands: Value, version: str = ""
+    ) -> Value:
+        region = self._regions[0]
         for operand in operands:
-            if operand.scope.depth > scope.depth:
-                scope = operand.scope
-        known = scope.known.get(instruction)
+            if operand.region.depth > region.depth:
+                region = operand.region
+        key = instruction + version
+        known = region.known.get(key)
         if known is None:
-            known = scope.known[instruction] = self._append(scope, element, lanes, instruction)
-        return known if known.element is element else Value(self, scope, known.text, element, lanes)
+            known = region.known[key] = self._append(region, element, lanes, instruction)
+        return known if known.element is element else Value(self, region, known.text, element, lanes)
 
     def call(self, name: str, element: DType, lanes: int, *operands: Value) -> Value:
         """Of an intrinsic with no effects."""
@@ -215,7 +229,7 @@ class Function:
             index = self.constant(index, DType.INT64)
         if index.number == 0:
             return pointer
-        if index.scope.depth > pointer.scope.depth:
+        if index.region.depth > pointer.region.depth:
             # Free, and opaque: LLVM would spend a third of a build regrouping the hoisted summands.
             pointer = self.pure(None, pointer.lanes, f"freeze {pointer}", pointer)
         text = f"getelementptr {type_text(element)}, {pointer}, {index}"
@@ -228,7 +242,7 @@ class Function:
 
     def array(self, items: Sequence[Value]) -> Value:
         """Values of one type, put on the stack so that a loop can go through them."""
-        entry = self._scopes[0]
+        entry = self._regions[0]
         pointer = self._append(entry, None, 1, f"alloca {items[0].type}, i32 {len(items)}")
         entry.lines.insert(0, entry.lines.pop())  # only the first block's are part of the frame
         for n, item in enumerate(items):
@@ -242,30 +256,63 @@ class Function:
 
     def here(self, element: DType | None, instruction: str, lanes: int = 1) -> Value:
         """An instruction that must run where it stands."""
-        return self._append(self._scopes[-1], element, lanes, instruction)
+        return self._append(self._regions[-1], element, lanes, instruction)
 
     def effect(self, instruction: str) -> None:
-        self._scopes[-1].lines.append(instruction)
+        self._regions[-1].lines.append(instruction)
 
-    def _append(self, scope: Scope, element: DType | None, lanes: int, instruction: str) -> Value:
+    def read(self, memory: Hashable, element: DType, lanes: int, instruction: str, *operands: Value) -> Value:
+        """A load. It is shared and hoisted only within one version of `memory`."""
+        if (version := self._versions.get(memory)) is None:
+            return self.pure(element, lanes, instruction, *operands)
+        return self.pure(element, lanes, instruction, *operands, version, version=version.text)
+
+    def write(self, memory: Hashable, instruction: str) -> None:
+        """A store."""
+        loops = (region.writes for region in self._regions if region.writes is not None)
+        assert all(memory in writes for writes in loops), f"a loop does not declare that it writes {memory}"
+        self.effect(instruction)
+        self._advance([memory])
+
+    def barrier(self, instruction: str) -> None:
+        """It makes the stores of other threads visible. They run this code, so they write what it does."""
+        self.effect(instruction)
+        self._advance(list(self._versions))
+
+    def _advance(self, memories: Iterable[Hashable]) -> None:
+        for memory in memories:
+            self._versions[memory] = Value(
+                self, self._regions[-1], f"#{next(self._version_numbers)}", None, 1
+            )
+
+    def _leave(self) -> Region:
+        """Close the innermost region. The memories that it changed get a version in the one around it."""
+        region = self._regions.pop()
+        self._advance([memory for memory, version in self._versions.items() if version.region is region])
+        return region
+
+    def _append(self, region: Region, element: DType | None, lanes: int, instruction: str) -> Value:
         name = f"%v{next(self._serial)}"
-        scope.lines.append(f"{name} = {instruction}")
-        return Value(self, scope, name, element, lanes)
+        region.lines.append(f"{name} = {instruction}")
+        return Value(self, region, name, element, lanes)
 
     @contextmanager
-    def loop(self, trips: Value, initial: Sequence[Value] = ()) -> Iterator[Loop]:
-        """Runs its body `trips` times, or not at all."""
-        outer, n = self._scopes[-1], next(self._serial)
+    def loop(
+        self, trips: Value, initial: Sequence[Value] = (), writes: Collection[Hashable] = ()
+    ) -> Iterator[Loop]:
+        """Runs its body `trips` times, or not at all. The body may store only to the memories in `writes`."""
+        outer, n = self._regions[-1], next(self._serial)
         head, done = f"loop{n}", f"done{n}"
-        body = Scope(outer.depth + 1, head)
+        body = Region(outer.depth + 1, head, writes=writes)
         phis = [Value(self, body, f"%c{n}.{k}", x.element, x.lanes) for k, x in enumerate(initial)]
         loop = Loop(Value(self, body, f"%i{n}", DType.INT64, 1), list(phis))
-        self._scopes.append(body)
+        self._regions.append(body)
+        self._advance(writes)
         yield loop
         following = loop.counter + 1
         again = following < trips
         entered = None if (trips.number or 0) > 0 else trips > 0
-        self._scopes.pop()
+        self._leave()
 
         def joins(first: Value, later: Value) -> str:
             return f"phi {first.type} [{first.text}, %{outer.label}], [{later.text}, %{body.label}]"
@@ -292,25 +339,25 @@ class Function:
         if condition.number:
             yield
             return
-        outer, n = self._scopes[-1], next(self._serial)
-        self._scopes.append(Scope(outer.depth + 1, f"then{n}"))
+        outer, n = self._regions[-1], next(self._serial)
+        self._regions.append(Region(outer.depth + 1, f"then{n}"))
         yield
-        body = self._scopes.pop().lines
+        body = self._leave().lines
         outer.lines += [f"br {condition}, label %then{n}, label %on{n}", f"then{n}:", *body]
         outer.lines += [f"br label %on{n}", f"on{n}:"]
         outer.label = f"on{n}"
 
     def return_if(self, condition: Value, result: Value) -> None:
-        scope, n = self._scopes[-1], next(self._serial)
-        scope.lines += [
+        region, n = self._regions[-1], next(self._serial)
+        region.lines += [
             f"br {condition}, label %exit{n}, label %on{n}",
             f"exit{n}:",
             f"ret {result}",
             f"on{n}:",
         ]
-        scope.label = f"on{n}"
+        region.label = f"on{n}"
 
     def finish(self, result: Value | None) -> str:
         return "\n".join(
-            [f"define {self._header} {{", "entry:", *self._scopes[0].lines, f"ret {result or 'void'}", "}"]
+            [f"define {self._header} {{", "entry:", *self._regions[0].lines, f"ret {result or 'void'}", "}"]
         )

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from farm.compiler.codegen.arithmetic import Arithmetic
-from farm.compiler.codegen.builder import Value
+from farm.compiler.codegen.builder import Loop, Value
 from farm.compiler.codegen.memory import Memory
+from farm.compiler.loops.stage import Stage
 from farm.compiler.loops.terms import (
     Apply,
+    Buffer,
     Checked,
     Guard,
     Inside,
@@ -17,7 +20,6 @@ from farm.compiler.loops.terms import (
     Lookup,
     Number,
     Position,
-    Stage,
     Store,
     Term,
     extent,
@@ -49,6 +51,15 @@ class Evaluator:
         """Report an index out of range, if `fault` is true."""
         raise NotImplementedError
 
+    @contextmanager
+    def _loop(self, trips: Dim, carried: Sequence[Value], *also_writes: Buffer) -> Iterator[tuple[Loop, Dim]]:
+        """A loop that may make the stage's stores, and its counter."""
+        known = dict(self._known)  # what the loop computes or checks does not hold after it
+        writes = [buffer.memory for buffer in (*self._stage.writes, *also_writes)]
+        with self._f.loop(self._memory.index(trips), carried, writes) as loop:
+            yield loop, self._memory.bind(loop.counter, trips - 1)
+        self._known = known
+
     def _store(self, stores: Sequence[Store], points: Sequence[Point]) -> None:
         # Every load comes before any store, as an output may lie over an input.
         results = [(store, p, self._value(store.value, p)) for p in points for store in stores]
@@ -74,8 +85,6 @@ class Evaluator:
             case Apply():
                 return self._arithmetic.apply(term.op, *(self._value(arg, point) for arg in term.args))
             case Load():
-                if term.buffer in self._stage.writes:  # so the load must not be hoisted or shared
-                    dims = (dims[0] + memory.bind(self._f.here(DType.INT64, "add i64 0, 0"), 0), *dims[1:])
                 return self._arithmetic.widen(
                     memory.load(term.buffer, dims[0], dims[1:], point.tail), term.buffer.dtype
                 )

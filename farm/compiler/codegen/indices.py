@@ -47,11 +47,11 @@ class Indices:
         """The summands, in the order that lets the most be hoisted and a constant join the address."""
         parts = []
         for atoms, coefficient in terms_of(dim).items():
-            factors = sorted(map(self._atom, atoms), key=lambda x: (x.lanes, x.scope.depth))
+            factors = sorted(map(self._atom, atoms), key=lambda x: (x.lanes, x.region.depth))
             if coefficient != 1 or not factors:
                 factors.insert(0, self.function.constant(coefficient, _I64))
             parts.append(reduce(operator.mul, factors))
-        return sorted(parts, key=lambda x: (x.number is not None, x.lanes, x.scope.depth))
+        return sorted(parts, key=lambda x: (x.number is not None, x.lanes, x.region.depth))
 
     def _atom(self, atom: Atom) -> Value:
         if isinstance(atom, Symbol):
@@ -80,7 +80,7 @@ class Indices:
         return None if step is None else (dim - step * lane, step, self.values[lane].lanes)
 
     def holds(self, guard: Iterable[Dim]) -> Value:
-        tests = sorted(map(self._not_negative, unproved(guard)), key=lambda x: (x.lanes, x.scope.depth))
+        tests = sorted(map(self._not_negative, unproved(guard)), key=lambda x: (x.lanes, x.region.depth))
         return reduce(operator.and_, tests) if tests else self.function.constant(1, DType.BOOL)
 
     def _not_negative(self, dim: Dim) -> Value:

@@ -75,7 +75,7 @@ class Memory(Indices):
         if not guard and not tail and (pattern := self._pattern(offset)):
             start, places = pattern
             pointer, count = self.address(buffer, start), max(places) + 1
-            near = f.pure(element, count, f"load {type_text(element, count)}, {pointer}, align 1", pointer)
+            near = self._load_vector(buffer, pointer, count)
             return near.shuffle(places) if count > 1 else near
         if apart := self._lanes_apart(offset, guard, tail):
             each = ([substitute(dim, at) for dim in (offset, *guard)] for at in apart)
@@ -86,12 +86,18 @@ class Memory(Indices):
             # Short vectors that are neighbours share the choice of an address.
             shift = terms_of(offset).get((), 0) % NEIGHBOURS if guard and not f.target.has_masks else 0
             chosen = mask.select(self._locate(buffer, offset - shift)[0], f.named("@zeros", None))
-            pointer = f.offset(chosen, element, shift)
-            return f.pure(element, lanes, f"load {type_text(element, lanes)}, {pointer}, align 1", pointer)
+            return self._load_vector(buffer, f.offset(chosen, element, shift), lanes)
         if lanes == 1:
             pointer, lanes = f.splat(pointer, mask.lanes), mask.lanes
         kind, mask = "load" if pointer.lanes == 1 else "gather", f.splat(mask, lanes)
-        return f.call(f"llvm.masked.{kind}", element, lanes, pointer, mask, f.constant(0, element, lanes))
+        zeros = f.constant(0, element, lanes)
+        text = f"call {zeros.type} @llvm.masked.{kind}({pointer}, {mask}, {zeros})"
+        return f.read(buffer.memory, element, lanes, text, pointer, mask)
+
+    def _load_vector(self, buffer: Buffer, pointer: Value, lanes: int, alignment: int = 1) -> Value:
+        element = stored_type(buffer.dtype)
+        text = f"load {type_text(element, lanes)}, {pointer}, align {alignment}"
+        return self.function.read(buffer.memory, element, lanes, text, pointer)
 
     def store(self, buffer: Buffer, offset: Dim, bits: Value, tail: Guard) -> None:
         f = self.function
@@ -109,10 +115,11 @@ class Memory(Indices):
                     # A shorter vector, not a constant mask: LLVM 22 stores 4 bytes for a mask of one i16.
                     bits, tail = bits.shuffle(range(last + 1)), ()
             if not tail:
-                f.effect(f"store {bits}, {pointer}, align 1")
+                f.write(buffer.memory, f"store {bits}, {pointer}, align 1")
                 return
         kind = "store" if pointer.lanes == 1 else "scatter"
-        f.effect(f"call void @llvm.masked.{kind}({bits}, {pointer}, {f.splat(self.holds(tail), lanes)})")
+        mask = f.splat(self.holds(tail), lanes)
+        f.write(buffer.memory, f"call void @llvm.masked.{kind}({bits}, {pointer}, {mask})")
 
     def prefetch(self, buffer: Buffer, offset: Dim) -> None:
         """Into the second-level cache. Any address is harmless."""

@@ -11,7 +11,7 @@ from farm.compiler.cpu.knobs import Knobs, decode_knobs
 from farm.compiler.cpu.module import emit_module
 from farm.compiler.cpu.schedule import Schedule, choose_schedule
 from farm.compiler.loops.groups import make_groups
-from farm.compiler.loops.stages import aliases, make_stages, open_sizes
+from farm.compiler.loops.stages import make_stages, open_sizes
 from farm.ir import document
 from farm.ir.target import Target
 from farm.runtime.loader import undefined_symbols
@@ -22,7 +22,7 @@ class Lowered:
 
     def __init__(self, kernel: bytes) -> None:
         self.graph, self.symbols = document.decode(kernel)
-        self.groups = make_groups(make_stages(self.graph), aliases(self.graph))
+        self.groups = make_groups(make_stages(self.graph))
         self.stages = [stage for group in self.groups for stage in group.stages]
 
     def knobs(self, schedule: str) -> list[Knobs]:

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator
 
 from farm.compiler.cpu.schedule import Schedule, Tiling
 from farm.compiler.loops.groups import Group
-from farm.compiler.loops.terms import Stage, extent
+from farm.compiler.loops.stage import Stage
+from farm.compiler.loops.terms import extent
 from farm.ir import Symbol
 
 

@@ -163,16 +163,12 @@ def _band(
     assert group.row and group.band
     line = group.band.line
     trips = ceil_divide(extent(line), lines)
-    with f.loop(memory.index(trips), [failed]) as steps:
+    writes = [buffer.memory for stage in group.stages[group.band.first :] for buffer in stage.writes]
+    with f.loop(memory.index(trips), [failed], writes) as steps:
         start = memory.bind(steps.counter, trips - 1) * lines
-        for buffer in dict.fromkeys(
-            x.buffer for stage in group.stages[group.band.first :] for x in stage.stores
-        ):
+        for buffer in group.band.private:
             pointer, first = memory.bases[buffer]
-            if buffer in group.band.private:
-                first += start * (buffer.size // extent(group.row) // extent(line))
-            # With its address made in the loop, no load of the buffer is hoisted above the stores.
-            memory.bases[buffer] = (f.here(None, f"getelementptr i8, {pointer}, i64 0"), first)
+            memory.bases[buffer] = pointer, first + start * (buffer.size // extent(group.row) // extent(line))
         spans = {**spans, line: (start, minimum(lines, extent(line) - start))}
         for emitter in emitters:
             steps.carried = [emitter.emit(spans, steps.carried[0])]

@@ -6,8 +6,9 @@ import math
 
 from farm import ops
 from farm.compiler.cpu.schedule import Tiling
-from farm.compiler.loops.strides import contraction, stride, vector_axis
-from farm.compiler.loops.terms import Axis, Load, Stage, Store, extent, subterms
+from farm.compiler.loops.stage import Stage
+from farm.compiler.loops.strides import stride
+from farm.compiler.loops.terms import Axis, Load, Store, extent, subterms
 from farm.ir import Dim
 from farm.ir.dims import ceil_divide, minimum, product, substitute, symbols_of, typical
 
@@ -16,7 +17,7 @@ MAX_LINES = 2  # at each step; with fewer rows than that covers, the hardware's 
 
 def next_panels(stage: Stage, tiling: Tiling) -> list[Load]:
     """For each step of the sum. They sweep over the next panels while the rows pass over the present ones."""
-    if tiling.prefetch_rows is None or (reuse := contraction(stage, vector_axis(stage))) is None:
+    if tiling.prefetch_rows is None or (reuse := stage.contraction) is None:
         return []
     row = next(along for along in reuse.rows if along.name in tiling.unroll)
     (reduce,) = stage.reduces
@@ -36,7 +37,7 @@ def next_panels(stage: Stage, tiling: Tiling) -> list[Load]:
 
 def epilogue(stage: Stage, tiling: Tiling) -> list[Load | Store]:
     """For each point of a tile: the accesses after its sum that touch new memory at every point."""
-    if not tiling.prefetch_results or (vector := vector_axis(stage)) is None:
+    if not tiling.prefetch_results or (vector := stage.vector) is None:
         return []
     summed = set(subterms(stage.reduces))
     accesses: list[Load | Store] = [*(load for load in stage.loads if load not in summed), *stage.stores]

@@ -11,19 +11,10 @@ from farm.compiler.cpu.knobs import Knobs
 from farm.compiler.loops.axes import MAX_JOINED_TERMS
 from farm.compiler.loops.groups import Group
 from farm.compiler.loops.materialise import cost
-from farm.compiler.loops.strides import (
-    LANES,
-    Contraction,
-    broadcast_loads,
-    contraction,
-    sliding_axis,
-    stride,
-    strides,
-    tileable,
-    transposed_axis,
-    vector_axis,
-)
-from farm.compiler.loops.terms import Apply, Stage, extent
+from farm.compiler.loops.reuse import broadcast_loads, sliding_axis, transposed_axis
+from farm.compiler.loops.stage import Contraction, Stage
+from farm.compiler.loops.strides import LANES, stride
+from farm.compiler.loops.terms import Apply, extent
 from farm.ir import Symbol
 from farm.ir.dims import bounds, typical
 from farm.ir.target import Target
@@ -106,13 +97,13 @@ def _even_block(along: Symbol, most: int, step: int = 1) -> int:
 
 def _schedule_stage(stage: Stage, target: Target, knobs: Knobs) -> Schedule:
     order = tuple(along.name for along in stage.axes)
-    vector = vector_axis(stage)
+    vector = stage.vector
     if vector is None:
         return Schedule(_blocks(stage, Tiling(order), knobs), (Tiling(order),))
     varying = [term.dtype.size for term in stage.terms if vector in term.symbols]
     lanes = _lanes(vector, target.vector_bytes // max([4, *varying]))
     lanes = min(lanes, knobs.lanes or lanes)
-    if reuse := contraction(stage, vector):
+    if reuse := stage.contraction:
         return _schedule_contraction(stage, reuse, vector, lanes, target, knobs)
 
     order = tuple(sorted(order, key=lambda name: name == vector.name))
@@ -137,10 +128,10 @@ def _schedule_stage(stage: Stage, target: Target, knobs: Knobs) -> Schedule:
     widest = 2 if not stage.reduces else 8 if vector in stage.axes else 4
     most = knobs.width or min(_power_of_two_below(UNROLLED_WORK * widest // _work(stage)), widest)
     vectors = -(-typical(extent(vector)) // lanes)
-    if None in strides(stage, vector) and vectors * lanes < LANES**2 and len(stage.terms) <= MAX_JOINED_TERMS:
+    if None in stage.strides(vector) and vectors * lanes < LANES**2 and len(stage.terms) <= MAX_JOINED_TERMS:
         most = vectors  # which makes each vector's pattern of lanes a constant
     unroll = {vector.name: min(most, vectors)}
-    if vector not in stage.axes and stage.axes and stage.axes[-1] in tileable(stage):
+    if vector not in stage.axes and stage.axes and stage.axes[-1] in stage.tileable:
         # Folding the lanes is most of a short row's work, and several rows can share it.
         rows = knobs.height or _power_of_two_below(FOLDED_WORK // (vectors * _work(stage)))
         unroll[stage.axes[-1].name] = min(rows, lanes, MAX_FOLDED_ROWS, typical(extent(stage.axes[-1])) or 1)
@@ -248,6 +239,6 @@ def _schedule_contraction(
             blocks[along.name] = _even_block(along, most, tiling.step(along.name))
             tasks *= -(-typical(extent(along)) // blocks[along.name])
     packed = stride(reuse.streamed.offset, depth) == ops.PANEL and reuse.streamed.buffer.argument is not None
-    prefetch = span if knobs.prefetch and packed and row and row in tileable(stage) else None
+    prefetch = span if knobs.prefetch and packed and row and row in stage.tileable else None
     is_far = 4 * math.prod(typical(extent(along)) for along in stage.axes) >= knobs.far_bytes
     return Schedule(blocks, (replace(tiling, prefetch_rows=prefetch, prefetch_results=is_far),))

@@ -21,18 +21,11 @@ from farm.compiler.codegen.shuffles import folded, transposed
 from farm.compiler.cpu import prefetch
 from farm.compiler.cpu.schedule import Tiling
 from farm.compiler.loops.lower import APPROXIMATED
-from farm.compiler.loops.strides import broadcast_loads, slope
-from farm.compiler.loops.terms import (
-    Apply,
-    Load,
-    Reduce,
-    Stage,
-    Store,
-    extent,
-    subterms,
-    unproved,
-)
-from farm.ir import Dim, DType, Expr, Symbol
+from farm.compiler.loops.reuse import broadcast_loads
+from farm.compiler.loops.stage import Stage
+from farm.compiler.loops.strides import slope
+from farm.compiler.loops.terms import Apply, Load, Reduce, Store, extent, subterms, unproved
+from farm.ir import Dim, Expr, Symbol
 from farm.ir.dims import ceil_divide, substitute
 
 # Where a polynomial's constants must stay in registers, an epilogue has room for only this many vectors.
@@ -94,13 +87,11 @@ class StageEmitter(Evaluator):
             if trips == 1:
                 carried = tile(start, carried)
             elif trips != 0:
-                known = dict(self._known)  # what the loop computes or checks does not hold after it
-                with self._f.loop(self._memory.index(trips), [self._failed, *carried]) as loop:
+                with self._loop(trips, [self._failed, *carried]) as (loop, trip):
                     self._failed = loop.carried[0]
-                    inner = tile(start + self._memory.bind(loop.counter, trips - 1) * size, loop.carried[1:])
+                    inner = tile(start + trip * size, loop.carried[1:])
                     loop.carried = [self._failed, *inner]
                 self._failed, *carried = loop.carried
-                self._known = known
             start += trips * size
         return carried
 
@@ -139,19 +130,18 @@ class StageEmitter(Evaluator):
         """The epilogue of the tile's `first` row, in a loop that takes the sums from the stack."""
         f, (reduce,) = self._f, self._stage.reduces
         height, sums = len(points) // len(first), [self._value(reduce, point) for point in points]
-        array, known = f.array(sums), dict(self._known)
+        array = f.array(sums)
         width = len(first) if f.target.has_memory_operands else CROWDED_EPILOGUE_VECTORS
         for start in range(0, len(first), width):
-            with f.loop(f.constant(height, DType.INT64), [self._failed]) as loop:
+            with self._loop(height, [self._failed]) as (loop, down):
                 self._failed = loop.carried[0]
-                down = self._memory.bind(loop.counter, height - 1)
                 moved = [point | Point({row: point.at[row] + down}) for point in first[start : start + width]]
                 for n, point in enumerate(moved, start):
                     total = f.item(array, loop.counter * len(first) + n, sums[0])
                     self._known[self._key(reduce, point)] = total
                 self._store(self._stage.final_stores, moved)
                 loop.carried = [self._failed]
-            (self._failed,), self._known = loop.carried, dict(known)
+            (self._failed,) = loop.carried
 
     def _reduce(self, reduce: Reduce, tile: list[Point]) -> None:
         """One loop nest for all the tile's points."""

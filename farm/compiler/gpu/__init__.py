@@ -10,7 +10,7 @@ from farm.compiler.gpu.description import describe_launch
 from farm.compiler.gpu.module import emit_module
 from farm.compiler.gpu.schedule import THREADS, can_join, choose_schedules
 from farm.compiler.loops.groups import make_groups
-from farm.compiler.loops.stages import aliases, arguments, make_stages, open_sizes
+from farm.compiler.loops.stages import arguments, make_stages, open_sizes
 from farm.ir import document
 from farm.ir.target import Target
 from farm.runtime.cuda.abi import Header
@@ -19,7 +19,7 @@ from farm.runtime.cuda.abi import Header
 class Scheduled:
     def __init__(self, kernel: bytes) -> None:
         self._graph, self._symbols = document.decode(kernel)
-        groups = make_groups(make_stages(self._graph, in_panels=False), aliases(self._graph), can_join)
+        groups = make_groups(make_stages(self._graph, in_panels=False), can_join)
         self.schedules = list(choose_schedules(groups))
 
     def module(self, target: Target) -> tuple[Header, str]:

@@ -11,7 +11,8 @@ from farm.compiler.codegen.evaluator import Evaluator, Point
 from farm.compiler.gpu.memory import DeviceMemory
 from farm.compiler.gpu.schedule import THREADS, WARP
 from farm.compiler.loops.lower import unravel
-from farm.compiler.loops.terms import Buffer, Stage, unproved
+from farm.compiler.loops.stage import Stage
+from farm.compiler.loops.terms import Buffer, unproved
 from farm.ir import Dim, DType, Symbol
 from farm.ir.dims import bounds, minimum, product
 from farm.runtime.abi import Status
@@ -29,7 +30,7 @@ class Block:
         self.thread = memory.bind(self._register("tid"), THREADS - 1)
         self._name, self._bytes = f"@{name}_shared", 0
         self._shared: list[Buffer] = []
-        self._exchange = Buffer("exchange", _WORD, _MAX_WORDS * THREADS)
+        self.exchange = Buffer("exchange", _WORD, _MAX_WORDS * THREADS)
 
     def _register(self, name: str) -> Value:
         return self._f.call(f"llvm.nvvm.read.ptx.sreg.{name}.x", _WORD, 1).convert("zext", DType.INT64)
@@ -64,17 +65,12 @@ class Block:
         return [text] if self._shared else []
 
     def barrier(self) -> None:
-        self._f.effect("call void @llvm.nvvm.barrier.cta.sync.aligned.all(i32 0)")
-
-    def refresh(self, buffer: Buffer) -> None:
-        """Give it a new address, so that no load of it is hoisted above here."""
-        pointer, first = self.memory.bases[buffer]
-        self.memory.bases[buffer] = self._f.here(None, f"getelementptr i8, {pointer}, i64 0"), first
+        self._f.barrier("call void @llvm.nvvm.barrier.cta.sync.aligned.all(i32 0)")
 
     def prepare_to_fold(self) -> None:
         """Outside every loop."""
-        if self._exchange not in self._shared:
-            self.share(self._exchange, self._exchange.size)
+        if self.exchange not in self._shared:
+            self.share(self.exchange, self.exchange.size)
 
     def fold(self, x: Value, apart: int, count: int, combine: Callable[[Value, Value], Value]) -> Value:
         """Combine the values of each `count` threads that lie `apart` from one another. The first has it."""
@@ -84,19 +80,17 @@ class Block:
             distance *= 2
         if distance == apart * count:
             return x
-        memory, exchange, original = self.memory, self._exchange, self.memory.bases[self._exchange]
+        memory, exchange = self.memory, self.exchange
         places = [n * THREADS for n in range(len(_words(x)))]
         for place, word in zip(places, _words(x), strict=True):
             memory.store(exchange, place + self.thread, word, ())
         self.barrier()
-        self.refresh(exchange)
         first = self.thread // (apart * count) * (apart * count) + self.thread % distance
         parts = [
             _from_words([memory.load(exchange, place + first + other, (), ()) for place in places], x)
             for other in range(0, apart * count, distance)
         ]
         self.barrier()
-        memory.bases[exchange] = original
         return reduce(combine, parts)
 
     def _shuffled(self, word: Value, distance: int) -> Value:

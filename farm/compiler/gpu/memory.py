@@ -43,15 +43,14 @@ class DeviceMemory(Memory):
         return [(address(indices.shuffle([n])), element.size, 1) for n in range(indices.lanes)]
 
     def load(self, buffer: Buffer, offset: Dim, guard: Guard, tail: Guard) -> Value:
-        f, element, mask = self.function, stored_type(buffer.dtype), self.holds(guard)
+        f, mask = self.function, self.holds(guard)
         zeros = f.named("addrspacecast (ptr addrspace(1) @zeros to ptr)", None)
         accesses = self._accesses(buffer, offset, whole=mask.lanes == 1)
         parts = []
         for n in range(max(len(accesses), mask.lanes)):
             pointer, alignment, lanes = accesses[n % len(accesses)]
             pointer = (mask.shuffle([n]) if mask.lanes > 1 else mask).select(pointer, zeros)
-            text = f"load {type_text(element, lanes)}, {pointer}, align {alignment}"
-            parts.append(f.pure(element, lanes, text, pointer))
+            parts.append(self._load_vector(buffer, pointer, lanes, alignment))
         return f.pack(parts) if len(parts) > 1 else parts[0]
 
     def store(self, buffer: Buffer, offset: Dim, bits: Value, tail: Guard) -> None:
@@ -59,4 +58,4 @@ class DeviceMemory(Memory):
         with f.when(self.holds(tail)):
             for n, (pointer, alignment, lanes) in enumerate(accesses):
                 part = bits.shuffle([n]) if bits.lanes > lanes else f.splat(bits, lanes)
-                f.effect(f"store {part}, {pointer}, align {alignment}")
+                f.write(buffer.memory, f"store {part}, {pointer}, align {alignment}")

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from farm.compiler.loops.groups import Group
-from farm.compiler.loops.strides import contraction, slope, strides, tileable, transposed_axis, vector_axis
-from farm.compiler.loops.terms import Axis, Buffer, Load, Stage, extent, subterms
+from farm.compiler.loops.reuse import transposed_axis
+from farm.compiler.loops.stage import Stage
+from farm.compiler.loops.strides import slope
+from farm.compiler.loops.terms import Axis, Buffer, Load, extent, subterms
 from farm.ir import Dim, Symbol
 from farm.ir.dims import bounds, exact_quotient, typical
 
@@ -120,11 +122,11 @@ def _reduced(stage: Stage) -> tuple[Symbol, ...]:
 
 def _vector(stage: Stage, row: Symbol | None) -> tuple[Symbol | None, int]:
     """The axis that neighbouring threads follow, and lanes that divide it, so that no vector is partial."""
-    if (vector := vector_axis(stage)) is None or vector == row:
+    if (vector := stage.vector) is None or vector == row:
         return None, 1
     sizes = [x.buffer.dtype.size for x in stage.accesses if slope(x.offset, vector) != 0]
     held = max(term.dtype.size for term in stage.terms)
-    is_worthwhile = 1 in strides(stage, vector) and len(stage.stores) <= LIGHT_TERMS // 2
+    is_worthwhile = 1 in stage.strides(vector) and len(stage.stores) <= LIGHT_TERMS // 2
     most = (
         min(ACCESS_BYTES // max(sizes, default=4), 2 * ACCESS_BYTES // max(held, 4)) if is_worthwhile else 1
     )
@@ -148,14 +150,14 @@ def _walk(stage: Stage, row: Symbol | None, team: int) -> Walk:
 
 
 def _tiled(stage: Stage) -> Product | Transposition | None:
-    if (vector := vector_axis(stage)) is None or len(tileable(stage)) < len(stage.axes):
+    if (vector := stage.vector) is None or len(stage.tileable) < len(stage.axes):
         return None
     products = (_product(stage, along) for along in (vector, *reversed(stage.axes)))
     return next(filter(None, products), None) or _transposition(stage, vector)
 
 
 def _product(stage: Stage, vector: Symbol) -> Product | None:
-    reuse = contraction(stage, vector)
+    reuse = stage.contraction_along(vector)
     if reuse is None or min(_size(reuse.rows), _size(reuse.columns)) < MIN_SIDE:
         return None
     epilogue = set(stage.terms).difference(subterms(stage.reduces))

@@ -10,8 +10,9 @@ from farm.compiler.codegen.evaluator import Point
 from farm.compiler.gpu.block import Block, BlockEvaluator
 from farm.compiler.gpu.schedule import SIDE, THREADS, WARP, Product, Transposition
 from farm.compiler.loops.lower import unravel
+from farm.compiler.loops.stage import Stage
 from farm.compiler.loops.strides import stride
-from farm.compiler.loops.terms import Buffer, Load, Stage, Term, extent, subterms
+from farm.compiler.loops.terms import Buffer, Load, Term, extent, subterms
 from farm.ir import Dim, Symbol
 from farm.ir.dims import ceil_divide, product
 
@@ -95,18 +96,15 @@ class Multiplier(_Tiles):
 
     def emit(self) -> Dim:
         f, block, side, lanes = self._f, self._block, self._side, self._lanes
-        trips, known = ceil_divide(product(self._sum.dims), self._depth), dict(self._known)
+        trips = ceil_divide(product(self._sum.dims), self._depth)
         zeros = [f.constant(0, self._sum.dtype, lanes)] * (side * side // lanes)
-        with f.loop(self._memory.index(trips), zeros) as loop:
-            start = self._memory.bind(loop.counter, trips - 1) * self._depth
-            for n, tile in enumerate(self._tiles):
-                self._fetch(n, start)
-                block.refresh(tile)
+        with self._loop(trips, zeros, *self._tiles) as (loop, trip):
+            for n in range(len(self._tiles)):
+                self._fetch(n, trip * self._depth)
             block.barrier()
             for step in range(self._depth):
                 loop.carried = self._accumulate(step, loop.carried)
             block.barrier()
-        self._known = known
         sums = (vector.shuffle([lane]) for vector in loop.carried for lane in range(lanes))
         for row in range(side):
             down = self._along(0, block.thread // SIDE * side + row)

@@ -69,10 +69,8 @@ class _Walker(BlockEvaluator):
     ) -> list[Value]:
         if trips == 1:
             return body(0, carried)
-        known = dict(self._known)
-        with self._f.loop(self._memory.index(trips), carried) as loop:
-            loop.carried = body(self._memory.bind(loop.counter, trips - 1), loop.carried)
-        self._known = known
+        with self._loop(trips, carried, self._block.exchange) as (loop, trip):
+            loop.carried = body(trip, loop.carried)
         return loop.carried
 
     def take_turns(self) -> None:

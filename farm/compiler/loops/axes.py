@@ -8,8 +8,9 @@ from dataclasses import replace
 
 from farm import ops
 from farm.compiler.loops.lower import ravel, unravel
-from farm.compiler.loops.strides import LANES, contraction, strides, vector_axis
-from farm.compiler.loops.terms import Buffer, Load, Reduce, Stage, Store, Term, axis, extent
+from farm.compiler.loops.stage import Stage
+from farm.compiler.loops.strides import LANES
+from farm.compiler.loops.terms import Buffer, Load, Reduce, Store, Term, axis, extent
 from farm.ir import Dim, Expr, Symbol
 from farm.ir.dims import (
     Binary,
@@ -85,7 +86,7 @@ def merge_rows(stage: Stage) -> Stage:
 
     Finding a row again takes divisions, but only once for each pass down the reduction.
     """
-    reuse = contraction(stage, vector_axis(stage))
+    reuse = stage.contraction
     if reuse is None or sum(isinstance(extent(along), Expr) for along in reuse.rows) < 2:
         return stage
     shape = [extent(along) for along in reuse.rows]
@@ -107,7 +108,7 @@ def join_short_rows(stage: Stage) -> Stage:
         return stage
     group, within = axis(row.name, groups), axis(column.name, count * length)
     # Each row's own values may be spread over its lanes, and all else must be contiguous or the same for all.
-    pairs = zip(strides(stage, row), strides(stage, column), strict=True)
+    pairs = zip(stage.strides(row), stage.strides(column), strict=True)
     if not set(pairs) <= {(length, 1), (1, 0), (0, 1), (0, 0)} or any(x.guard for x in stage.loads):
         return stage
     values = {row: group * count + within // length, column: within % length}
@@ -116,14 +117,14 @@ def join_short_rows(stage: Stage) -> Stage:
 
 def block_reduction(stage: Stage, name: str) -> list[Stage]:
     """Make a long reduction two: of blocks, and of their results. That is more accurate, and parallel."""
-    vector = vector_axis(stage)
-    if len(stage.reduces) != 1 or vector is None or contraction(stage, vector):
+    vector = stage.vector
+    if len(stage.reduces) != 1 or vector is None or stage.contraction:
         return [stage]
     (reduce,) = stage.reduces
     along_rows = vector in reduce.binds
     block = BLOCK_ELEMENTS
     if not along_rows:
-        streams = max(sum(step != 0 for step in strides(stage, reduce.binds[-1])), 1)
+        streams = max(sum(step != 0 for step in stage.strides(reduce.binds[-1])), 1)
         rows = max(BLOCK_ELEMENTS // typical(extent(vector)), STREAMS) // streams
         block = min(max(rows, MIN_BLOCK_ROWS), MAX_BLOCK_ROWS)
     length = product(reduce.dims)

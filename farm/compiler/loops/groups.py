@@ -12,8 +12,9 @@ from functools import cache, reduce
 from farm.compiler.loops.axes import split_axes
 from farm.compiler.loops.lower import flat_axis, unravel
 from farm.compiler.loops.row_blocks import Band, make_band
-from farm.compiler.loops.strides import contraction, leading_axes, vector_axis
-from farm.compiler.loops.terms import Buffer, Stage, axis, extent
+from farm.compiler.loops.stage import Stage
+from farm.compiler.loops.strides import leading_axes
+from farm.compiler.loops.terms import Buffer, axis, extent
 from farm.ir import Dim, Symbol
 from farm.ir.dims import bounds, common_factor, product
 
@@ -34,7 +35,6 @@ class Group:
 
 def make_groups(
     stages: Sequence[Stage],
-    aliases: Mapping[Buffer, Buffer],
     can_join: Callable[[Stage], bool] = lambda _: True,
 ) -> list[Group]:
     groups: list[Group] = []
@@ -47,7 +47,7 @@ def make_groups(
         while (
             start > max(stop - MAX_STAGES, 0)
             and all(map(can_join, stages[start - 1 : start + 1]))
-            and (grown := _grow(stages, start - 1, stop, leading, aliases, spare))
+            and (grown := _grow(stages, start - 1, stop, leading, spare))
         ):
             start, leading = start - 1, grown
         if leading:
@@ -69,14 +69,13 @@ def _grow(
     new: int,
     stop: int,
     leading: Mapping[int, list[Symbol]],
-    aliases: Mapping[Buffer, Buffer],
     spare: Callable[[int], list[Symbol]],
 ) -> dict[int, list[Symbol]] | None:
     """For each member once `new` has joined, the axes that select its row; None if it cannot join."""
     producer, members = stages[new], range(new + 1, stop)
     if producer.ordered or stages[new + 1].ordered:
         return None
-    if any(aliases.get(buffer) in producer.reads for n in members for buffer in stages[n].writes):
+    if any(buffer.overwrites in producer.reads for n in members for buffer in stages[n].writes):
         return None
     reads = [(n, x.buffer, x.offset) for n in members for x in stages[n].loads if x.buffer in producer.writes]
     if not reads:
@@ -95,10 +94,9 @@ def _rows(leading: Mapping[int, list[Symbol]]) -> Dim:
 
 def _spare_axes(stage: Stage) -> list[Symbol]:
     """The axes that can select a row, because no tile needs them."""
-    vector = vector_axis(stage)
-    if reuse := contraction(stage, vector):
+    if reuse := stage.contraction:
         return [along for along in stage.axes if along not in (*reuse.rows, *reuse.columns)]
-    return [along for along in stage.axes if along != vector or len(stage.axes) == 1]
+    return [along for along in stage.axes if along != stage.vector or len(stage.axes) == 1]
 
 
 def _by_row(stage: Stage, leading: list[Symbol], row: Symbol) -> Stage:

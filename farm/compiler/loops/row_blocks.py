@@ -9,8 +9,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from farm.compiler.loops.strides import contraction, leading_axes, tileable, vector_axis
-from farm.compiler.loops.terms import Buffer, Stage, axis, extent
+from farm.compiler.loops.stage import Stage
+from farm.compiler.loops.strides import leading_axes
+from farm.compiler.loops.terms import Buffer, axis, extent
 from farm.ir import Dim, Symbol
 from farm.ir.dims import bounds
 
@@ -79,5 +80,5 @@ def _members(stages: Sequence[Stage], row: Symbol) -> dict[int, Symbol]:
 
 def _spare_axes(stage: Stage) -> list[Symbol]:
     """A band is tall enough for a contraction's rows, but too narrow for its columns."""
-    reuse = contraction(stage, vector_axis(stage))
-    return [along for along in tileable(stage) if not reuse or along not in reuse.columns]
+    reuse = stage.contraction
+    return [along for along in stage.tileable if not reuse or along not in reuse.columns]

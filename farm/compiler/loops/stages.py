@@ -6,10 +6,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from farm.compiler.loops.axes import block_reduction, join_short_rows, merge_rows, split_axes
-from farm.compiler.loops.lower import Lowering, flat_axis
+from farm.compiler.loops.in_place import copy, write_in_place
+from farm.compiler.loops.lower import Lowering
 from farm.compiler.loops.materialise import pack_operands, stored_nodes
+from farm.compiler.loops.stage import Stage
 from farm.compiler.loops.strides import leading_axes
-from farm.compiler.loops.terms import Buffer, Guard, Load, Stage, Store, Term, extent, unproved
+from farm.compiler.loops.terms import Buffer, Guard, Load, Term, extent, unproved
 from farm.compiler.loops.writes import fill
 from farm.ir import Dim, Graph
 from farm.ir.dims import product
@@ -19,14 +21,10 @@ MAX_DISTANCE = 32  # between stages that are joined, which keeps the search line
 
 
 def arguments(graph: Graph) -> list[Buffer]:
-    nodes = (*graph.parameters, *graph.outputs)
-    return [Buffer(f"arg{n}", node.dtype, node.type.size, n) for n, node in enumerate(nodes)]
-
-
-def aliases(graph: Graph) -> dict[Buffer, Buffer]:
-    """For each output that is written in place, the input under it."""
-    buffers = arguments(graph)
-    return {buffers[len(graph.parameters) + output]: buffers[target] for output, target in graph.aliases}
+    inputs = [Buffer(f"arg{n}", x.dtype, x.type.size, n) for n, x in enumerate(graph.parameters)]
+    overwritten = {len(inputs) + output: inputs[target] for output, target in graph.aliases}
+    outputs = enumerate(graph.outputs, len(inputs))
+    return inputs + [Buffer(f"arg{n}", x.dtype, x.type.size, n, overwritten.get(n)) for n, x in outputs]
 
 
 def open_sizes(graph: Graph) -> Guard:
@@ -37,8 +35,9 @@ def open_sizes(graph: Graph) -> Guard:
 def make_stages(graph: Graph, *, in_panels: bool = True) -> list[Stage]:
     """`in_panels` copies a MatMul's right operand to suit a CPU. A GPU copies tiles as it goes."""
     stages = _live(_merge_siblings(_live(list(_lower(graph, in_panels)))))
-    for output, target in aliases(graph).items():
-        stages = _protect(stages, output, target)
+    outputs = arguments(graph)[len(graph.parameters) :]
+    for output, _ in graph.aliases:
+        stages = write_in_place(stages, outputs[output])
     return [
         part
         for n, stage in enumerate(stages)
@@ -60,12 +59,7 @@ def _lower(graph: Graph, in_panels: bool) -> Iterator[Stage]:
         buffer = buffers.get(node) or Buffer(f"temporary{n}", node.dtype.computed, node.type.size)
         yield from fill(node, buffer, lowering)
         buffers[node] = buffer
-    yield from (_copy(buffers[node], to) for node, to in outputs if buffers[node] != to and to.size != 0)
-
-
-def _copy(source: Buffer, target: Buffer) -> Stage:
-    axes, flat = flat_axis("i", target.size)
-    return Stage(axes, (Store(target, flat, Load(source.dtype.computed, source, dims=(flat,))),))
+    yield from (copy(buffers[node], to) for node, to in outputs if buffers[node] != to and to.size != 0)
 
 
 def _merge_siblings(stages: list[Stage]) -> list[Stage]:
@@ -128,26 +122,3 @@ def _visited_once(plain: Stage, reducing: Stage) -> Dim | None:
         if load.buffer in in_step and len(leading_axes(plainly.offset, size, axes)) == len(axes):
             return load.offset
     return None
-
-
-def _protect(stages: list[Stage], output: Buffer, target: Buffer) -> list[Stage]:
-    """Write `output` over `target` only once nothing needs the old values, if need be through a copy."""
-    first = next((n for n, stage in enumerate(stages) if output in stage.writes), None)
-    if first is None:
-        return stages
-    own = {(store.offset,) for store in stages[first].stores if store.buffer == output}
-    if all(load.dims in own for load in stages[first].loads if load.buffer == target) and not any(
-        target in stage.reads for stage in stages[first + 1 :]
-    ):
-        return stages
-    spare = Buffer(f"new_{target.name}", output.dtype, output.size)
-
-    def redirected(stage: Stage) -> Stage:
-        stage = stage.rewrite(
-            lambda t: replace(t, buffer=spare) if isinstance(t, Load) and t.buffer == output else t
-        )
-        return replace(
-            stage, stores=tuple(replace(s, buffer=spare) if s.buffer == output else s for s in stage.stores)
-        )
-
-    return [*map(redirected, stages), _copy(spare, output)]

@@ -1,14 +1,14 @@
-"""Stages: loop nests over scalar formulas. They say what is computed, and know of no target."""
+"""Terms: the scalar formulas that a stage's loops evaluate, and the buffers that they read."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeAlias
 
 from farm.ir import Dim, DType, Op, Symbol
-from farm.ir.dims import at_most, substitute, symbols_of
+from farm.ir.dims import at_most, symbols_of
 
 # Holds where every one of its expressions is at least zero.
 Guard: TypeAlias = tuple[Dim, ...]
@@ -41,6 +41,12 @@ class Buffer:
     dtype: DType
     size: Dim
     argument: int | None = None
+    overwrites: Buffer | None = None  # of an output that is written in place: the input under it
+
+    @property
+    def memory(self) -> str:
+        """A name that is equal for buffers at one address."""
+        return (self.overwrites or self).name
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,90 +135,3 @@ def subterms(roots: Iterable[Term]) -> list[Term]:
     for root in roots:
         visit(root)
     return list(found)
-
-
-@dataclass(frozen=True)
-class Stage:
-    """Stores made at every point of `axes`. The points are independent, except along `ordered`."""
-
-    axes: tuple[Symbol, ...]
-    stores: tuple[Store, ...]
-    ordered: Symbol | None = None  # an axis whose steps read what earlier ones stored
-
-    @cached_property
-    def terms(self) -> list[Term]:
-        return subterms(store.value for store in self.stores)
-
-    @cached_property
-    def loads(self) -> list[Load]:
-        return [term for term in self.terms if isinstance(term, Load)]
-
-    @cached_property
-    def reduces(self) -> list[Reduce]:
-        """They never nest."""
-        return [term for term in self.terms if isinstance(term, Reduce)]
-
-    @cached_property
-    def inner_stores(self) -> list[Store]:
-        """Those made on the way, at each step of the reduction."""
-        reduced = {along for reduce in self.reduces for along in reduce.binds}
-        return [store for store in self.stores if reduced.intersection(symbols_of([store.offset]))]
-
-    @cached_property
-    def final_stores(self) -> list[Store]:
-        return [store for store in self.stores if store not in self.inner_stores]
-
-    @cached_property
-    def innermost_offsets(self) -> list[Dim]:
-        """Of the loads in the innermost loop, and then of the stores."""
-        stores = self.inner_stores if self.reduces else self.stores
-        terms = subterms([*self.reduces, *(store.value for store in stores)])
-        return [*(term.offset for term in terms if isinstance(term, Load)), *(x.offset for x in stores)]
-
-    @property
-    def accesses(self) -> list[Load | Store]:
-        return [*self.loads, *self.stores]
-
-    @cached_property
-    def reads(self) -> frozenset[Buffer]:
-        return frozenset(load.buffer for load in self.loads)
-
-    @cached_property
-    def writes(self) -> frozenset[Buffer]:
-        return frozenset(store.buffer for store in self.stores)
-
-    def rewrite(self, rule: Callable[[Term], Term]) -> Stage:
-        """Apply `rule` to each term, over its rewritten arguments."""
-        new: dict[Term, Term] = {}
-        for term in self.terms:
-            args = tuple(new[arg] for arg in term.args)
-            new[term] = rule(term if args == term.args else replace(term, args=args))
-        return replace(self, stores=tuple(replace(store, value=new[store.value]) for store in self.stores))
-
-    def reindex(self, values: Mapping[Symbol, Dim], axes: Iterable[Symbol]) -> Stage:
-        """The same stage over other axes, in terms of which `values` gives the old ones."""
-        known: dict[Dim, Dim] = {}
-
-        def changed(dim: Dim) -> Dim:
-            if dim not in known:
-                known[dim] = substitute(dim, values)
-            return known[dim]
-
-        stage = self.rewrite(
-            lambda term: replace(term, dims=tuple(map(changed, term.dims))) if term.dims else term
-        )
-        stores = tuple(replace(store, offset=changed(store.offset)) for store in stage.stores)
-        return replace(self, axes=tuple(axes), stores=stores)
-
-    def __str__(self) -> str:
-        ids = {term: f"%{n}" for n, term in enumerate(self.terms)}
-        lines = ["for " + ", ".join(f"{axis} < {extent(axis)}" for axis in self.axes)]
-        for term in self.terms:
-            own = [v.name if isinstance(v, Buffer) else v for k, v in vars(term).items() if k in _PRINTED]
-            parts = [*own, *term.binds, *term.dims, *(ids[arg] for arg in term.args)]
-            lines.append(f"{ids[term]} = {type(term).__name__}({', '.join(map(str, parts))})")
-        lines += [f"{store.buffer.name}[{store.offset}] = {ids[store.value]}" for store in self.stores]
-        return "\n  ".join(lines)
-
-
-_PRINTED = ("value", "buffer", "op", "combine")

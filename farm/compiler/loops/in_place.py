@@ -1,0 +1,57 @@
+"""Writing an output over an input, without losing old values that a stage still needs.
+
+`x = Scatter(x, i, rows)` lowers to a stage that copies `x`, and one that writes the rows. In place, the first
+would store what is there already, so it is dropped and only the rows are touched.
+
+`x = Reverse(x)` cannot run in place: it would read elements that it has already written. So it goes through
+a temporary, which is copied over `x` at the end.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from farm.compiler.loops.lower import flat_axis
+from farm.compiler.loops.stage import Stage
+from farm.compiler.loops.terms import Buffer, Load, Store
+
+
+def copy(source: Buffer, target: Buffer) -> Stage:
+    axes, flat = flat_axis("i", target.size)
+    return Stage(axes, (Store(target, flat, Load(source.dtype.computed, source, dims=(flat,))),))
+
+
+def write_in_place(stages: list[Stage], output: Buffer) -> list[Stage]:
+    """The stages, changed so that they are right when `output` lies over the input that it overwrites."""
+    kept = (tuple(store for store in stage.stores if not _changes_nothing(store, output)) for stage in stages)
+    trimmed = [replace(stage, stores=stores) for stage, stores in zip(stages, kept, strict=True) if stores]
+    if _is_safe(trimmed, output):
+        return trimmed
+    spare = Buffer(f"new_{output.memory}", output.dtype, output.size)
+
+    def redirected(stage: Stage) -> Stage:
+        stage = stage.rewrite(
+            lambda t: replace(t, buffer=spare) if isinstance(t, Load) and t.buffer == output else t
+        )
+        return replace(
+            stage, stores=tuple(replace(s, buffer=spare) if s.buffer == output else s for s in stage.stores)
+        )
+
+    return [*map(redirected, stages), copy(spare, output)]
+
+
+def _changes_nothing(store: Store, output: Buffer) -> bool:
+    value = store.value
+    is_copy = store.buffer == output and isinstance(value, Load) and value.buffer == output.overwrites
+    return is_copy and value.dims == (store.offset,)
+
+
+def _is_safe(stages: list[Stage], output: Buffer) -> bool:
+    """The first stage that writes may read the element that it replaces. No later one may read the input."""
+    first = next((n for n, stage in enumerate(stages) if output in stage.writes), None)
+    if first is None:
+        return True
+    writer, old = stages[first], output.overwrites
+    replaced = {(store.offset,) for store in writer.stores if store.buffer == output}
+    reads_ahead = any(load.dims not in replaced for load in writer.loads if load.buffer == old)
+    return not reads_ahead and not any(old in stage.reads for stage in stages[first + 1 :])

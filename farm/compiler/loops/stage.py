@@ -1,0 +1,175 @@
+"""Stages: loop nests over terms. A stage says what is computed, and knows of no target.
+
+`y = relu(a @ b)`, for `a[4, 8]` and `b[8, 32]`, is one stage:
+
+    for i < 4, j < 32:  y[32*i + j] = Maximum(Reduce(Add, k < 8, a[8*i + k] * b[32*k + j]), 0)
+
+Every access has a stride of 0 or 1 along `j`, so that is its `vector` axis. It is a `contraction` that
+streams `b`, with the columns `j` and the rows `i`. A stage is immutable, so each analysis runs once.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from farm import ops
+from farm.compiler.loops.strides import LANES, stride
+from farm.compiler.loops.terms import Apply, Buffer, Load, Lookup, Reduce, Store, Term, extent, subterms
+from farm.ir import Dim, Expr, Symbol
+from farm.ir.dims import substitute, symbols_of, typical
+
+_GATHER_COST = 2  # instructions for each lane
+_HORIZONTAL_COST = 12  # instructions to fold one vector's lanes
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """A sum of products that reuses operands: `streamed` is loaded as vectors, the other is broadcast."""
+
+    streamed: Load
+    columns: tuple[Symbol, ...]  # the axes that only `streamed` depends on
+    rows: tuple[Symbol, ...]  # those that it does not depend on
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Stores made at every point of `axes`. The points are independent, except along `ordered`."""
+
+    axes: tuple[Symbol, ...]
+    stores: tuple[Store, ...]
+    ordered: Symbol | None = None  # an axis whose steps read what earlier ones stored
+
+    @cached_property
+    def terms(self) -> list[Term]:
+        return subterms(store.value for store in self.stores)
+
+    @cached_property
+    def loads(self) -> list[Load]:
+        return [term for term in self.terms if isinstance(term, Load)]
+
+    @cached_property
+    def reduces(self) -> list[Reduce]:
+        """They never nest."""
+        return [term for term in self.terms if isinstance(term, Reduce)]
+
+    @cached_property
+    def inner_stores(self) -> list[Store]:
+        """Those made on the way, at each step of the reduction."""
+        reduced = {along for reduce in self.reduces for along in reduce.binds}
+        return [store for store in self.stores if reduced.intersection(symbols_of([store.offset]))]
+
+    @cached_property
+    def final_stores(self) -> list[Store]:
+        return [store for store in self.stores if store not in self.inner_stores]
+
+    @cached_property
+    def innermost_offsets(self) -> list[Dim]:
+        """Of the loads in the innermost loop, and then of the stores."""
+        stores = self.inner_stores if self.reduces else self.stores
+        terms = subterms([*self.reduces, *(store.value for store in stores)])
+        return [*(term.offset for term in terms if isinstance(term, Load)), *(x.offset for x in stores)]
+
+    @property
+    def accesses(self) -> list[Load | Store]:
+        return [*self.loads, *self.stores]
+
+    @cached_property
+    def reads(self) -> frozenset[Buffer]:
+        return frozenset(load.buffer for load in self.loads)
+
+    @cached_property
+    def writes(self) -> frozenset[Buffer]:
+        return frozenset(store.buffer for store in self.stores)
+
+    @cached_property
+    def tileable(self) -> list[Symbol]:
+        """The axes whose neighbouring points can share one reduction loop."""
+        ragged = symbols_of(count for reduce in self.reduces for count in reduce.dims)
+        return [along for along in self.axes if along not in (*ragged, self.ordered)]
+
+    def strides(self, along: Symbol) -> list[Dim | None]:
+        """The stride of each access in the innermost loop."""
+        looked_up = {t.binds[0] for t in self.terms if isinstance(t, Lookup) and along in t.args[0].symbols}
+        return [
+            None
+            if isinstance(offset, Expr) and looked_up.intersection(offset.symbols)
+            else stride(offset, along)
+            for offset in self.innermost_offsets
+        ]
+
+    @cached_property
+    def vector(self) -> Symbol | None:
+        """The axis to hold in vector lanes: where an element costs least. Later axes win ties."""
+        reduced = self.reduces[0].binds if len(self.reduces) == 1 else ()
+
+        def cost(along: Symbol) -> float:
+            size = typical(extent(along))
+            vectors = -(-size // LANES)
+            accesses = sum(
+                1 if step in (0, 1) else _GATHER_COST * min(size, LANES) for step in self.strides(along)
+            )
+            folding = (
+                _HORIZONTAL_COST / math.prod(typical(extent(r)) for r in reduced) if along in reduced else 0
+            )
+            return (accesses + 2) * vectors / size + folding
+
+        return min([*reversed(self.tileable), *reversed(reduced)], key=cost, default=None)
+
+    @cached_property
+    def contraction(self) -> Contraction | None:
+        return self.contraction_along(self.vector)
+
+    def contraction_along(self, vector: Symbol | None) -> Contraction | None:
+        """How the stage reuses its operands with this axis in the lanes, if it is a sum of products."""
+        if len(self.reduces) != 1 or self.inner_stores or vector not in self.axes:
+            return None
+        body = self.reduces[0].args[0]
+        if not (isinstance(body, Apply) and body.op == ops.Mul and self.reduces[0].combine == ops.Add):
+            return None
+        other, streamed = sorted(body.args, key=lambda term: vector in term.symbols)
+        if isinstance(streamed, Apply) and isinstance(streamed.op, ops.Cast):
+            streamed = streamed.args[0]
+        if not isinstance(streamed, Load) or vector in other.symbols:
+            return None
+        free = self.tileable
+        columns = tuple(along for along in free if along in streamed.symbols and along not in other.symbols)
+        return Contraction(streamed, columns, tuple(along for along in free if along not in streamed.symbols))
+
+    def rewrite(self, rule: Callable[[Term], Term]) -> Stage:
+        """Apply `rule` to each term, over its rewritten arguments."""
+        new: dict[Term, Term] = {}
+        for term in self.terms:
+            args = tuple(new[arg] for arg in term.args)
+            new[term] = rule(term if args == term.args else replace(term, args=args))
+        return replace(self, stores=tuple(replace(store, value=new[store.value]) for store in self.stores))
+
+    def reindex(self, values: Mapping[Symbol, Dim], axes: Iterable[Symbol]) -> Stage:
+        """The same stage over other axes, in terms of which `values` gives the old ones."""
+        known: dict[Dim, Dim] = {}
+
+        def changed(dim: Dim) -> Dim:
+            if dim not in known:
+                known[dim] = substitute(dim, values)
+            return known[dim]
+
+        stage = self.rewrite(
+            lambda term: replace(term, dims=tuple(map(changed, term.dims))) if term.dims else term
+        )
+        stores = tuple(replace(store, offset=changed(store.offset)) for store in stage.stores)
+        return replace(self, axes=tuple(axes), stores=stores)
+
+    def __str__(self) -> str:
+        ids = {term: f"%{n}" for n, term in enumerate(self.terms)}
+        lines = ["for " + ", ".join(f"{axis} < {extent(axis)}" for axis in self.axes)]
+        for term in self.terms:
+            own = [v.name if isinstance(v, Buffer) else v for k, v in vars(term).items() if k in _PRINTED]
+            parts = [*own, *term.binds, *term.dims, *(ids[arg] for arg in term.args)]
+            lines.append(f"{ids[term]} = {type(term).__name__}({', '.join(map(str, parts))})")
+        lines += [f"{store.buffer.name}[{store.offset}] = {ids[store.value]}" for store in self.stores]
+        return "\n  ".join(lines)
+
+
+_PRINTED = ("value", "buffer", "op", "combine")
