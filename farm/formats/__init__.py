@@ -1,10 +1,17 @@
-"""Readers: files in, graphs out."""
+"""Readers, which turn a model or a kernel description into a graph.
+
+Each subpackage reads one format, and has a row in `READERS`. The modules beside them are what readers share.
+"""
 
 from __future__ import annotations
 
 import json
 import os
+import sys
+from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from farm.errors import FarmError, located
@@ -12,68 +19,97 @@ from farm.formats.source import Dims, Source
 from farm.ir.collector import uncollected
 
 if TYPE_CHECKING:
-    from onnx import ModelProto
-
     from farm.formats.akg.document import GraphKernel
     from farm.formats.tbe.document import Fusion
 
-__all__ = ["Dims", "Source", "UnrelatedFile", "find_inputs", "read", "read_description"]
+__all__ = ["READERS", "Dims", "Reader", "Source", "UnrelatedFile", "find_inputs", "read", "read_description"]
 
-SUFFIXES = (".onnx", ".json", ".info")
 MAX_JSON_BYTES = 256 << 20
-_ONNX_START = b"\x08"  # the tag of `ir_version`, a model's first field
-_AKG_KEYS = {"op_desc", "input_desc", "output_desc"}
+
+
+@dataclass(frozen=True)
+class Reader:
+    """How to recognise a format without importing the module that reads it."""
+
+    module: str  # has `read(input, dims) -> Source`
+    suffixes: tuple[str, ...]  # of the files to pick up in a folder; only their contents choose the reader
+    magic: tuple[bytes, ...] = ()  # a file that starts with one of these is passed to `read` as a `Path`
+    json_keys: tuple[str, ...] = ()  # a JSON object with one of these keys is passed as a `dict`
+    classes: tuple[str, ...] = ()  # an instance of one of these is passed as it is
+
+
+# The first row that matches is used.
+READERS = (
+    # The byte 8 is the protobuf tag of `ir_version`, a model's first field.
+    Reader("farm.formats.onnx", (".onnx",), magic=(b"\x08",), classes=("onnx.ModelProto",)),
+    Reader("farm.formats.akg", (".json", ".info"), json_keys=("op_desc", "input_desc", "output_desc")),
+    Reader("farm.formats.tbe", (".json", ".info"), json_keys=("op_list",)),
+)
 
 
 class UnrelatedFile(FarmError):
-    """Well-formed JSON that is plainly no kernel, such as a `config.json`. A folder search passes it over."""
+    """Valid JSON that no reader recognises, such as a `config.json`. A search of a folder skips it."""
 
 
 def find_inputs(path: Path) -> list[Path]:
-    """The file itself, or whatever in a folder may be an input. No file is opened."""
+    """The file itself, or the files under a folder that have a reader's suffix. No file is opened."""
     if not os.path.isdir(path):
         return [path]
-    named = (found for found in path.rglob("*") if found.suffix.lower() in SUFFIXES)
-    # A broken link stays in, so that reading it says what is missing.
+    suffixes = {suffix for reader in READERS for suffix in reader.suffixes}
+    named = (found for found in path.rglob("*") if found.suffix.lower() in suffixes)
+    # A broken link is kept, so that reading it reports what is missing.
     return sorted(found for found in named if found.is_file() or not found.exists())
 
 
 @uncollected()
-def read(input: Path | ModelProto | dict[str, Any], dims: Dims) -> Source:
-    """Read a model or a kernel. Keys of `dims` that it does not have are ignored."""
-    if isinstance(input, dict):
-        return _read_json(input, dims)
-    if not isinstance(input, Path):
-        return _read_onnx(input, dims)
-    with located(source=str(input)):
-        data = _json_bytes(input)
-        return _read_onnx(input, dims) if data is None else _read_json(_parse_json(data), dims)
+def read(input: object, dims: Dims) -> Source:
+    """Read a `Path`, parsed JSON or a model in memory. Keys of `dims` that it does not have are ignored."""
+    with located(source=str(input) if isinstance(input, Path) else None):
+        module, content = _recognise(input)
+        source: Source = module.read(content, dims)
+        return source
 
 
 def read_description(path: Path) -> GraphKernel | Fusion | None:
-    """The ops of a file that `read` accepts, as MindSpore listed them. A model has none."""
-    from farm.formats import akg, tbe
-
-    if (data := _json_bytes(path)) is None:
-        return None
-    document = _parse_json(data)
-    return akg.document.decode(document) if document.keys() & _AKG_KEYS else tbe.document.decode(document)
+    """The ops of an AKG or TBE file, as MindSpore listed them. For any other format, None."""
+    module, content = _recognise(path)
+    return module.decode(content) if hasattr(module, "decode") else None
 
 
-def _json_bytes(path: Path) -> bytes | None:
-    """None for an ONNX model."""
+def _recognise(input: object) -> tuple[ModuleType, object]:
+    """The module that reads `input`, and the argument to pass to it."""
+    if isinstance(input, Path):
+        return _recognise_file(input)
+    if isinstance(input, dict):
+        return _recognise_json(input)
+    for reader in READERS:
+        if any(_is_instance(input, name) for name in reader.classes):
+            return import_module(reader.module), input
+    raise FarmError(f"an input must be a path, an onnx.ModelProto or a dict, not {type(input).__name__}")
+
+
+def _recognise_file(path: Path) -> tuple[ModuleType, object]:
     try:
         with path.open("rb") as file:
-            start = file.read(1)
-            return None if start == _ONNX_START else start + file.read(MAX_JSON_BYTES)
+            start = file.read(max(len(magic) for reader in READERS for magic in reader.magic))
+            reader = next((reader for reader in READERS if start.startswith(reader.magic)), None)
+            rest = b"" if reader else file.read(MAX_JSON_BYTES)
     except OSError as error:
         raise FarmError(f"cannot read it: {error.strerror}") from None
+    return (import_module(reader.module), path) if reader else _recognise_json(_parse_json(start + rest))
 
 
-def _read_onnx(input: Path | ModelProto, dims: Dims) -> Source:
-    from farm.formats.onnx import read_model
+def _recognise_json(document: object) -> tuple[ModuleType, object]:
+    for reader in READERS:
+        if isinstance(document, dict) and any(key in document for key in reader.json_keys):
+            return import_module(reader.module), document
+    raise UnrelatedFile('this JSON is not a kernel: it has no "op_desc" and no "op_list"')
 
-    return read_model(input, dims)
+
+def _is_instance(value: object, class_name: str) -> bool:
+    """`isinstance` without an import: a class whose module is not loaded can have no instances."""
+    module, _, name = class_name.rpartition(".")
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
 def _parse_json(data: bytes) -> Any:
@@ -90,16 +126,3 @@ def _parse_json(data: bytes) -> Any:
                 f"the JSON is truncated or malformed ({error.msg.removesuffix(' starting at')})", place=place
             ) from None
         raise FarmError("it is neither an ONNX model nor kernel JSON") from None
-
-
-def _read_json(document: Any, dims: Dims) -> Source:
-    keys = set(document) if isinstance(document, dict) else set()
-    if keys & _AKG_KEYS:
-        from farm.formats.akg import read_kernel
-
-        return read_kernel(document, dims)
-    if "op_list" in keys:
-        from farm.formats.tbe import read_fusion
-
-        return read_fusion(document, dims)
-    raise UnrelatedFile('this JSON is not a kernel: it has no "op_desc" and no "op_list"')

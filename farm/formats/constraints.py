@@ -1,8 +1,14 @@
-"""What a model needs of its dimensions, learnt from the ops that would otherwise be ill typed.
+"""Solving for the input shapes that a model's ops require.
 
-An op or a converter states that two dimensions must be equal. If they are not yet, the reader solves for a
-symbol, narrows its range or makes it a multiple, and starts again with those input shapes. A program
-therefore refuses, when it is run, the sizes that the constraint rules out.
+An op or a converter raises `Unequal` when it needs two different dimensions to be equal. `solve_shapes` finds
+a substitution that makes them equal, applies it to the input shapes, and reads the model again:
+
+    The model                          needs                 so
+    x[a] + y[b]                        b = a                 b is eliminated: y has the shape [a]
+    table[:n] + x[n], with 512 rows    min(n, 512) = n       n's range is narrowed to end at 512
+    x[n] reshaped to [-1, 4]           4 * (n // 4) = n      n becomes 4 times a new symbol
+
+The solution holds for the whole program, which therefore refuses to run at the sizes that it rules out.
 """
 
 from __future__ import annotations
@@ -31,14 +37,14 @@ from farm.ir.types import Unequal, equate
 
 T = TypeVar("T")
 
-LARGE_SIZE = 1 << 16  # above the least size that any model works on
+LARGE_SIZE = 1 << 16  # larger than any minimum size that a model is expected to need
 
 
-def settled(build: Callable[[Mapping[str, Shape]], T], bound: InputDims) -> T:
-    """What `build` makes of the input shapes, once they meet every constraint that it raises.
+def solve_shapes(build: Callable[[Mapping[str, Shape]], T], bound: InputDims) -> T:
+    """Call `build` until it succeeds, with input shapes that satisfy each `Unequal` that it has raised.
 
-    A formula in a name counts only after the ops have had their say, as nothing checks what exporters write:
-    "past + 1" is a common name for what is really past + seq.
+    A dimension's name may be a formula in the others. It is applied only after the ops' own constraints,
+    because nothing checks what exporters write: "past + 1" is a common name for what is really past + seq.
     """
     shapes, formulas, requested = bound.shapes, bound.formulas, set(bound.requested)
     while True:
@@ -46,22 +52,22 @@ def settled(build: Callable[[Mapping[str, Shape]], T], bound: InputDims) -> T:
             built = build(shapes)
             if not formulas:
                 return built
-            learnt = formulas
+            solution = formulas
         except Unequal as error:
             try:
-                learnt = _solve_all(error, requested)
+                solution = _solve_all(error, requested)
             except Unequal:
                 if not formulas:
                     raise
-                learnt = formulas
-        requested.update(symbols_of([dim for x, dim in learnt.items() if x in requested]))
-        shapes = {name: tuple(substitute(dim, learnt) for dim in x) for name, x in shapes.items()}
-        formulas = {x: substitute(dim, learnt) for x, dim in formulas.items() if x not in learnt}
+                solution = formulas
+        requested.update(symbols_of([dim for x, dim in solution.items() if x in requested]))
+        shapes = {name: tuple(substitute(dim, solution) for dim in x) for name, x in shapes.items()}
+        formulas = {x: substitute(dim, solution) for x, dim in formulas.items() if x not in solution}
         formulas = {x: dim for x, dim in formulas.items() if formulas.keys().isdisjoint(symbols_of([dim]))}
 
 
 def common_shape(*shapes: Shape) -> Shape:
-    """NumPy's broadcasting. A symbolic dimension is taken to stretch only if it cannot exceed 1."""
+    """The broadcast of the shapes. A symbolic dimension is stretched only if it cannot exceed 1."""
     for axis in range(-max(map(len, shapes)), 0):
         dims = list(dict.fromkeys(s[axis] for s in shapes if len(s) >= -axis and s[axis] != 1))
         if len(dims) > 1:
@@ -72,34 +78,38 @@ def common_shape(*shapes: Shape) -> Shape:
 
 
 def broadcastable(*operands: Node) -> tuple[Node, ...]:
+    """The operands unchanged, after requiring that their shapes broadcast."""
     common_shape(*(x.shape for x in operands))
     return operands
 
 
 def _solve_all(error: Unequal, requested: Container[Symbol]) -> dict[Symbol, Dim]:
-    """Many pairs at once, which spares a start for each. One that fails is left to raise its own error."""
-    learnt = _solve(*error.pairs[0], error, requested)
+    """One substitution for all of the error's pairs, so that the model is not read again for each.
+
+    If a later pair has no solution, it is left for the next attempt, where it raises its own error.
+    """
+    solution = _solve(*error.pairs[0], error, requested)
     with suppress(Unequal):
         for pair in error.pairs[1:]:
-            a, b = (substitute(dim, learnt) for dim in pair)
+            a, b = (substitute(dim, solution) for dim in pair)
             if a != b:
                 step = _solve(a, b, error, requested)
-                learnt = {symbol: substitute(dim, step) for symbol, dim in learnt.items()} | step
-    return learnt
+                solution = {symbol: substitute(dim, step) for symbol, dim in solution.items()} | step
+    return solution
 
 
 def _solve(a: Dim, b: Dim, error: Unequal, requested: Container[Symbol]) -> dict[Symbol, Dim]:
     """A substitution that makes `a` and `b` equal. If there is none, `error` is raised.
 
-    A range that the user asked for is never cut short in silence.
+    A solution that would change a range that the user asked for is rejected, and becomes the error's hint.
     """
     singles = [{symbol: value} for symbol, value in solutions(a, b)]
-    for learnt in chain(singles, _least_sizes(a - b)):
-        changed = [x for x, value in learnt.items() if x in requested and bounds(value) != x.bounds]
+    for solution in chain(singles, _raised_minimums(a - b)):
+        changed = [x for x, value in solution.items() if x in requested and bounds(value) != x.bounds]
         if not changed:
-            return learnt
+            return solution
         symbol = changed[0]
-        low, high = bounds(learnt[symbol])
+        low, high = bounds(solution[symbol])
         if symbol.bounds[0] <= low and high <= symbol.bounds[1]:
             sizes = low if low == high else f"{low}:{high}"
             error.hint = error.hint or f"the model allows only {symbol}={sizes}"
@@ -109,7 +119,7 @@ def _solve(a: Dim, b: Dim, error: Unequal, requested: Container[Symbol]) -> dict
 
 
 def _multiples(a: Dim, b: Dim) -> dict[Symbol, Dim]:
-    """Each symbol that is divided by numbers, as a multiple of them all. Its range keeps its ends."""
+    """Replace each symbol that is divided by constants with a multiple of them, within its range."""
     steps: dict[Symbol, int] = {}
     gap = a - b
     for atom in gap.atoms if isinstance(gap, Expr) else ():
@@ -129,19 +139,19 @@ def solutions(a: Dim, b: Dim) -> list[tuple[Symbol, Dim]]:
 
 
 def _narrowings(a: Dim, b: Dim) -> Iterator[tuple[Symbol, Dim]]:
-    """Parts of a symbol's range on which `a` and `b` are the same, widest first."""
+    """Subranges of one symbol on which `a` and `b` are equal, widest first."""
     for symbol in symbols_of((a, b)):
         least, most = symbol.bounds
-        corners = sorted({x for dim in (a, b) for x in _corners(dim, symbol) if least < x < most})
-        for low, high in product((symbol.low, *corners), (most, *reversed(corners))):
+        breakpoints = sorted({x for dim in (a, b) for x in _breakpoints(dim, symbol) if least < x < most})
+        for low, high in product((symbol.low, *breakpoints), (most, *reversed(breakpoints))):
             if low < high:
                 narrowed = Symbol(symbol.name, low, None if math.isinf(high) else int(high))
                 if substitute(a - b, {symbol: narrowed}) == 0:
                     yield symbol, narrowed
 
 
-def _least_sizes(gap: Dim) -> Iterator[dict[Symbol, Dim]]:
-    """Ranges that start high enough for `gap` to vanish. Two formulas may differ only on tiny inputs."""
+def _raised_minimums(gap: Dim) -> Iterator[dict[Symbol, Dim]]:
+    """The lowest minimums that make `gap` zero, for formulas that differ only at tiny sizes."""
 
     def starting_at(lows: Mapping[Symbol, int]) -> dict[Symbol, Dim]:
         return {x: Symbol(x.name, low, x.high) for x, low in lows.items()}
@@ -157,18 +167,18 @@ def _least_sizes(gap: Dim) -> Iterator[dict[Symbol, Dim]]:
             yield starting_at(lows)
 
 
-def _corners(dim: Dim, symbol: Symbol) -> Iterator[int]:
-    """The values of `symbol` at which a minimum or maximum inside `dim` may change sides."""
+def _breakpoints(dim: Dim, symbol: Symbol) -> Iterator[int]:
+    """The values of `symbol` at which a `min` or `max` in `dim` may switch to its other argument."""
     for atom in dim.atoms if isinstance(dim, Expr) else ():
         if isinstance(atom, Binary):
             if isinstance(root := _root(atom.left - atom.right, symbol), int):
                 yield root
-            yield from _corners(atom.left, symbol)
-            yield from _corners(atom.right, symbol)
+            yield from _breakpoints(atom.left, symbol)
+            yield from _breakpoints(atom.right, symbol)
 
 
 def _eliminations(a: Dim, b: Dim) -> Iterator[tuple[Symbol, Dim]]:
-    """Symbols that the equation gives in terms of the others. Those without a plain name go first."""
+    """Solve `a == b` for each symbol in turn. Those whose names are not identifiers come first."""
     gap = exact_quotient(a - b, common_factor(a, b) if a and b else 1)
     assert gap is not None
     for symbol in sorted(symbols_of((b, a)), key=lambda x: x.name.isidentifier()):

@@ -1,4 +1,4 @@
-"""Tables of converters: small functions that write one of a format's ops in terms of ours."""
+"""Tables of converters. A converter is a small function that writes one of a format's ops with ours."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
+from farm import ops
 from farm.errors import FarmError
 from farm.ir import Node
 
@@ -16,7 +17,10 @@ MAX_LISTED = 5
 
 
 class Converters(Generic[Result]):
-    """A converter takes its format's context, then the operands. Its signature says which are optional."""
+    """Converters by op name. Where the tables that are merged share a name, the last one wins.
+
+    A converter takes its format's context, then the operands. Those with a default are optional.
+    """
 
     def __init__(self, *tables: Converters[Result]) -> None:
         self._functions: dict[str, Callable[..., Result]] = {}
@@ -37,7 +41,7 @@ class Converters(Generic[Result]):
         return register
 
     def check_supported(self, uses: Iterable[tuple[str, str]]) -> None:
-        """Refuse, all at once, the (op, node name) pairs whose op has no converter."""
+        """Raise one error that lists every (op, node name) pair whose op has no converter."""
         unknown: dict[str, list[str]] = {}
         for op, node in uses:
             if op not in self._functions:
@@ -66,6 +70,11 @@ class Converters(Generic[Result]):
             if operand is None and not required <= position < named:
                 raise FarmError(f"operand {position} is left out, but is not optional")
         return function(context, *operands)
+
+
+def axes_or_all(axes: Sequence[int], rank: int) -> tuple[int, ...]:
+    """The axes, sorted and non-negative. An empty list means every axis, as it does in most formats."""
+    return ops.axes_of(axes or range(rank), rank)
 
 
 def quoted(names: Sequence[str]) -> str:

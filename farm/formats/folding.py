@@ -1,8 +1,15 @@
-"""Evaluating the small tensors that shapes and attributes are computed from.
+"""Constant folding of the small tensors that shapes and attributes are computed from.
 
-Shape arithmetic is read like any other, and evaluated only when a converter asks for a value. So a constant
-that nothing asks for stays a weight, and is never looked at. Arrays that hold symbolic dimensions have the
-dtype `object`, and write truth as 0 or 1.
+An exporter writes `x.reshape(x.shape[0], -1, 64)` as ops on tensors. For `x: float32[batch, seq, 128]`:
+
+    shape = Shape(x)                     [batch, seq, 128]
+    first = Gather(shape, [0])           [batch]
+    target = Concat(first, [-1, 64])     [batch, -1, 64]
+    y = Reshape(x, target)
+
+The first three become nodes like any others. Only when Reshape's converter asks for the value of `target`
+are they evaluated, to the arrays on the right. A constant that no converter asks for stays a weight, and is
+never loaded. An array that holds symbolic dimensions has the dtype `object`, and holds booleans as 0 and 1.
 """
 
 from __future__ import annotations
@@ -10,15 +17,17 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial, reduce
+from typing import TypeAlias
 
 import numpy as np
 
 from farm import ops
 from farm.errors import FarmError
 from farm.formats import ratios
-from farm.formats.source import Loader
 from farm.ir import Array, Dim, DType, Expr, Node, Op, Parameter, Pattern, topological_order
 from farm.ir.dims import at_most, less, maximum, minimum, product
+
+Loader: TypeAlias = Callable[[], Array]  # reads the value of one weight
 
 MAX_ELEMENTS = 1 << 16
 MAX_FORMULA = 2000  # characters
@@ -26,7 +35,7 @@ MAX_POWER = 3
 
 
 class DependsOnInput(FarmError):
-    """A value that shapes the graph is known only when the program runs."""
+    """A shape or an axis must be constant, but is computed from the values of one of the graph's inputs."""
 
     @classmethod
     def named(cls, input: str) -> DependsOnInput:
@@ -34,7 +43,7 @@ class DependsOnInput(FarmError):
 
 
 def check_formulas(dims: Iterable[object]) -> None:
-    """Each op can nest a dimension deeper, or double its length, and working with one recurses."""
+    """Refuse a huge formula. Each op can double one's length, and the algebra on them is recursive."""
     if any(isinstance(dim, Expr) and len(dim.key) > MAX_FORMULA for dim in dims):
         raise FarmError(
             f"a dimension's formula is longer than the limit of {MAX_FORMULA} characters",
@@ -47,7 +56,7 @@ def _equal(a: Dim, b: Dim) -> Dim:
 
 
 def _divide(a: Dim, b: Dim) -> Dim:
-    """Rounding towards zero."""
+    """Integer division that rounds towards zero."""
     if at_most(0, b):
         return maximum(a, 0) // b - maximum(-a, 0) // b
     if at_most(b, 0):
@@ -88,13 +97,16 @@ _LOGIC: dict[Op, Callable[..., Dim]] = {
 }
 
 
-class Folder:
+class ConstantFolder:
+    """Evaluates nodes on demand, and remembers their values."""
+
     def __init__(self, weights: Mapping[Node, Loader]) -> None:
         self._weights = weights
         self._values: dict[Node, Array] = {}
         self._needs_parameters: dict[Node, bool] = {}
 
     def value(self, root: Node) -> Array:
+        """The elements of `root`. Raises `DependsOnInput` if they depend on an input's values."""
         nodes = topological_order([root], self._values)
         for node in nodes:
             if isinstance(node.op, Parameter) and node not in self._weights:
@@ -113,7 +125,7 @@ class Folder:
         return self._values[root]
 
     def simplify(self, root: Node) -> Node:
-        """One integer computed from shapes alone becomes a leaf, so that no kernel is spent on it."""
+        """Fold an int64 that depends only on shapes and scalars to a leaf, so that it needs no kernel."""
         if root.dtype is not DType.INT64 or not root.inputs or root.type.size != 1:
             return root
         needs = self._needs_parameters
@@ -137,11 +149,12 @@ class Folder:
             with np.errstate(all="ignore"):
                 return ops.apply_reference(node, operands)
         result = np.asarray(_symbolic(node, operands), object)
-        check_formulas(x.top * x.bottom if isinstance(x, ratios.Ratio) else x for x in result.flat)
+        check_formulas(x.numerator * x.denominator if isinstance(x, ratios.Ratio) else x for x in result.flat)
         return result.astype(node.dtype.numpy) if all(isinstance(x, int) for x in result.flat) else result
 
 
 def _symbolic(node: Node, operands: Sequence[Array]) -> object:
+    """Evaluate a node whose operands hold symbolic dimensions."""
     op = node.op
     if op.pattern is Pattern.VIEW or isinstance(op, ops.Concat):
         return op.reference(*operands)

@@ -1,4 +1,4 @@
-"""Applying the sizes and ranges that a user asks for to the shapes that a file declares."""
+"""Applying the sizes and ranges that a user asks for to the shapes that a model declares."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ class InputDims:
     shapes: dict[str, Shape]
     names: frozenset[str]  # every key of `Dims` that addresses one of these dimensions
     requested: frozenset[Symbol]  # the symbols whose ranges the user chose
-    formulas: dict[Symbol, Dim]  # what names like "past + seq" say of the symbols that bear them
+    formulas: dict[Symbol, Dim]  # for a symbol with a name like "past + seq", that formula
 
 
 def bind_dims(declared: Mapping[str, Sequence[int | str | None]], dims: Dims) -> InputDims:
-    """Each declared dimension is a size, a name, or `None` for one that has neither."""
+    """Resolve each input's shape. A declared dimension is a size, a name, or None if it has neither."""
     labelled = {
         input: [f"{input}.{axis}" if dim is None else dim for axis, dim in enumerate(shape)]
         for input, shape in declared.items()
@@ -54,7 +54,7 @@ def _formulas(chosen: Mapping[str, Dim]) -> dict[Symbol, Dim]:
     formulas = {}
     for name, dim in chosen.items():
         if name not in operands and isinstance(dim, Symbol) and dim.high is None:
-            with suppress(FarmError):  # then it is only a name
+            with suppress(FarmError):  # a name that does not parse is not a formula
                 if isinstance(formula := parse_dim(name, operands), Expr):
                     formulas[dim] = formula.substitute(values)
     return formulas

@@ -1,4 +1,4 @@
-"""Putting a file's ops in an order that they can run in."""
+"""Topological sorting of a file's ops."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def in_order(
     writes: Callable[[T], Iterable[str]],
     name: Callable[[T], str],
 ) -> Sequence[T]:
-    """Producers first. Where the wiring is silent the file's order stands, as assignments depend on it."""
+    """Sort producers before consumers. Ties keep the file's order, which assignments depend on."""
     producers = {tensor: n for n, step in enumerate(steps) for tensor in writes(step) if tensor}
     needs = {n: [producers[x] for x in reads(step) if x in producers] for n, step in enumerate(steps)}
     if all(earlier < n for n in needs for earlier in needs[n]):

@@ -1,7 +1,8 @@
-"""Floating-point arithmetic on dimensions, which is how exporters spell `ceil(h / 2)`.
+"""Folding floating-point arithmetic on symbolic dimensions, as in an exporter's `ceil(float(h) / 2)`.
 
-It is followed with fractions, and only while rounding cannot change the integer that it ends in. That holds
-for all sizes whose numerators a float32 represents exactly.
+Each float is tracked as a fraction: `float(h) / 2` is `Ratio(h, 2)`, and its ceiling is `(h + 1) // 2`. An
+operation is refused if rounding could change the final integer. The results are right for all sizes at which
+a float32 represents the numerators exactly.
 """
 
 from __future__ import annotations
@@ -15,28 +16,28 @@ from farm.errors import FarmError
 from farm.ir import Dim, DType, Op
 from farm.ir.dims import at_most, ceil_divide, maximum, minimum
 
-FINEST_STEP = 256  # a power of two, which leaves 16 of a float32's bits for the size
+MAX_DENOMINATOR = 256  # of an exact fraction: it leaves 16 of a float32's 24 bits for the size
 
 
 @dataclass(frozen=True)
 class Ratio:
-    top: Dim
-    bottom: Dim = 1  # positive
+    numerator: Dim
+    denominator: Dim = 1  # positive
 
     @classmethod
     def of(cls, number: Ratio | Dim | float) -> Ratio:
         if isinstance(number, float):
-            _require(math.isfinite(number) and (number * FINEST_STEP).is_integer())
+            _require(math.isfinite(number) and (number * MAX_DENOMINATOR).is_integer())
             return cls(*number.as_integer_ratio())
         return number if isinstance(number, Ratio) else cls(number)
 
     @property
     def is_exact(self) -> bool:
-        """Whether a float holds it without rounding."""
-        return isinstance(self.bottom, int) and FINEST_STEP % self.bottom == 0
+        """Whether a float represents this fraction without rounding."""
+        return isinstance(self.denominator, int) and MAX_DENOMINATOR % self.denominator == 0
 
     def __neg__(self) -> Ratio:
-        return Ratio(-self.top, self.bottom)
+        return Ratio(-self.numerator, self.denominator)
 
 
 def _require(condition: bool) -> None:
@@ -47,24 +48,26 @@ def _require(condition: bool) -> None:
         )
 
 
-def _termwise(combine: Callable[[Dim, Dim], Dim]) -> Callable[[Ratio, Ratio], Ratio]:
+def _over_common_denominator(combine: Callable[[Dim, Dim], Dim]) -> Callable[[Ratio, Ratio], Ratio]:
     def rule(a: Ratio, b: Ratio) -> Ratio:
-        _require(1 in (a.bottom, b.bottom) or (a.is_exact and b.is_exact))
-        return Ratio(combine(a.top * b.bottom, b.top * a.bottom), a.bottom * b.bottom)
+        _require(1 in (a.denominator, b.denominator) or (a.is_exact and b.is_exact))
+        return Ratio(
+            combine(a.numerator * b.denominator, b.numerator * a.denominator), a.denominator * b.denominator
+        )
 
     return rule
 
 
 def _multiply(a: Ratio, b: Ratio) -> Ratio:
     _require(a.is_exact and b.is_exact)
-    return Ratio(a.top * b.top, a.bottom * b.bottom)
+    return Ratio(a.numerator * b.numerator, a.denominator * b.denominator)
 
 
 def _divide(a: Ratio, b: Ratio) -> Ratio:
-    if not at_most(0, b.top):
+    if not at_most(0, b.numerator):
         a, b = -a, -b
-    _require(a.is_exact and b.is_exact and b.top != 0 and at_most(0, b.top))
-    return Ratio(a.top * b.bottom, a.bottom * b.top)
+    _require(a.is_exact and b.is_exact and b.numerator != 0 and at_most(0, b.numerator))
+    return Ratio(a.numerator * b.denominator, a.denominator * b.numerator)
 
 
 def _keep(x: Ratio) -> Ratio:
@@ -72,19 +75,19 @@ def _keep(x: Ratio) -> Ratio:
 
 
 def _truncate(x: Ratio) -> Dim:
-    return maximum(x.top, 0) // x.bottom - maximum(-x.top, 0) // x.bottom
+    return maximum(x.numerator, 0) // x.denominator - maximum(-x.numerator, 0) // x.denominator
 
 
 RULES: dict[Op, Callable[..., Ratio | Dim]] = {
-    ops.Add: _termwise(lambda a, b: a + b),
-    ops.Sub: _termwise(lambda a, b: a - b),
-    ops.Minimum: _termwise(minimum),
-    ops.Maximum: _termwise(maximum),
+    ops.Add: _over_common_denominator(lambda a, b: a + b),
+    ops.Sub: _over_common_denominator(lambda a, b: a - b),
+    ops.Minimum: _over_common_denominator(minimum),
+    ops.Maximum: _over_common_denominator(maximum),
     ops.Neg: Ratio.__neg__,
     ops.Mul: _multiply,
     ops.Div: _divide,
-    ops.Floor: lambda x: x.top // x.bottom,
-    ops.Ceil: lambda x: ceil_divide(x.top, x.bottom),
+    ops.Floor: lambda x: x.numerator // x.denominator,
+    ops.Ceil: lambda x: ceil_divide(x.numerator, x.denominator),
     ops.Cast(DType.FLOAT32): _keep,
     ops.Cast(DType.FLOAT64): _keep,
     ops.Cast(DType.INT32): _truncate,

@@ -1,4 +1,4 @@
-"""What every reader gives, and what it is asked for."""
+"""The arguments and the result of every reader."""
 
 from __future__ import annotations
 
@@ -8,20 +8,22 @@ from typing import TypeAlias
 
 from farm.ir import Array, Graph
 
-# A size or an inclusive range, by a dimension's name or by its position, as in `input_ids.1`.
+# A size or an inclusive range for each dimension. A key is its name, or its position, as in `input_ids.1`.
 Dims: TypeAlias = Mapping[str, int | tuple[int, int]]
-# Reads the value of one weight.
-Loader: TypeAlias = Callable[[], Array]
+
+
+def _no_weight(index: int) -> Array:
+    raise IndexError(index)
 
 
 @dataclass(frozen=True)
 class Source:
-    """A graph as read from a file. Its inputs' nodes, and its symbols, carry the user's names."""
+    """A graph, read from a file or from memory. Its inputs and its symbols carry the user's names."""
 
     graph: Graph
     output_names: tuple[str, ...]
-    # Gives the value of `graph.weights[n]`. Lazy, as a lookup needs none, and they can be huge.
-    weight: Callable[[int], Array]
-    one_scope: bool  # the file is a kernel that somebody already fused: do not split it
-    dim_names: frozenset[str]  # every key of `Dims` that this file answers to
-    complex_names: tuple[str, ...] = ()  # complex64 to the user, and pairs of float32 in the graph
+    # Loads the value of `graph.weights[n]`. Weights can be huge, and a cache lookup needs none of them.
+    weight: Callable[[int], Array] = _no_weight
+    one_scope: bool = False  # a framework has already fused the graph, so the planner must not split it
+    dim_names: frozenset[str] = frozenset()  # the keys of `Dims` that name a dimension of this graph
+    complex_names: tuple[str, ...] = ()  # tensors that are complex64 to the user, and float32 pairs here

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from farm import ops
 from farm.errors import FarmError
-from farm.formats.akg.call import Call, Table, with_axes
+from farm.formats.akg.call import Call, Table, at_least_1d
 from farm.formats.akg.document import Tensor
 from farm.formats.converters import Converters
 from farm.ir import Node, broadcast_shapes
@@ -15,12 +15,12 @@ CONVERTERS: Table = Converters()
 
 # Whether the operands are complex, and whether the result is.
 _KINDS = {"Complex": (False, True), "CReal": (True, False), "CImag": (True, False)}
-# These treat both parts alike, so their converters for real numbers serve.
+# These ops treat the real and imaginary parts alike, so their ordinary converters work.
 _PARTWISE = ("Add", "TensorAdd", "AddN", "Sub", "Neg", "Reshape", "BroadcastTo", "Assign", "InplaceAssign")
 
 
 def check_use(op: str, operands: Sequence[Tensor], results: Sequence[Tensor]) -> None:
-    """Keep a pair of floats from being taken for two real numbers, and the reverse."""
+    """Check that the op is given complex tensors exactly where it expects them. Graph types cannot tell."""
     partwise = op in _PARTWISE and any(tensor.is_complex for tensor in operands)
     for tensors, expected in zip((operands, results), _KINDS.get(op, (partwise, partwise)), strict=True):
         for tensor in tensors:
@@ -31,7 +31,7 @@ def check_use(op: str, operands: Sequence[Tensor], results: Sequence[Tensor]) ->
 
 @CONVERTERS.add("Complex")
 def join(call: Call, real: Node, imaginary: Node) -> Node:
-    shape = broadcast_shapes(with_axes(real).shape, imaginary.shape)
+    shape = broadcast_shapes(at_least_1d(real).shape, imaginary.shape)
     parts = (ops.reshape(ops.broadcast(x, shape), (*shape, 1)) for x in (real, imaginary))
     return ops.concatenate(len(shape), *parts)
 

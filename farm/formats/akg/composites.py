@@ -16,7 +16,7 @@ from farm.formats.akg.declarations import (
     same_formats,
     supported_formats,
 )
-from farm.formats.converters import Converters
+from farm.formats.converters import Converters, axes_or_all
 from farm.ir import Node
 from farm.ir.types import MAX_RANK
 
@@ -28,8 +28,7 @@ def _optional(name: str, default: bool | float) -> Callable[[Use], bool | float]
 
 
 def _axes(use: Use) -> tuple[int, ...]:
-    """An empty list means all."""
-    return ops.axes_of(use.call.ints("axis") or range(use.first.rank), use.first.rank)
+    return axes_or_all(use.call.ints("axis"), use.first.rank)
 
 
 def _axes_from(use: Use, attribute: str = "begin_norm_axis") -> tuple[int, ...]:
@@ -37,9 +36,8 @@ def _axes_from(use: Use, attribute: str = "begin_norm_axis") -> tuple[int, ...]:
 
 
 def _channel_axis(use: Use) -> int:
-    if (
-        use.is_converted and use.call.formats[0] != "FRACTAL_NZ"
-    ):  # taken out of its device layout, it has channels first
+    # An image that was converted from a device layout is channels-first.
+    if use.is_converted and use.call.formats[0] != "FRACTAL_NZ":
         return 1
     stated = (use.call.attributes.get(name) for name in ("data_format", "format"))
     label = next(iter(use.formats.values()))
@@ -81,7 +79,7 @@ def _bias_add_grad(use: Use) -> Sequence[Node]:
 
 def _expand_dims(use: Use) -> Sequence[Node]:
     shape = list(use.first.shape)
-    # Each axis counts in the shape so far, unlike NumPy's. One past the limit is enough to be refused.
+    # Unlike NumPy's, each axis refers to the shape so far. MAX_RANK + 1 axes are enough to raise the error.
     for axis in use.call.ints("axis")[: MAX_RANK + 1]:
         shape.insert(ops.axis_of(axis, len(shape) + 1), 1)
     return [ops.reshape(use.first, shape)]
@@ -101,7 +99,7 @@ def _fill(use: Use) -> Sequence[Node]:
 
 
 def _plain(operands: str, function: Callable[..., Node]) -> Declaration:
-    """An elementwise op that needs no formula."""
+    """Declare an elementwise op that is built directly, with no composite op of ours."""
     return Declaration(operands, lambda use: [function(*use.operands.values())], is_elementwise=True)
 
 

@@ -1,4 +1,8 @@
-"""Converting a composite op by its declaration: the checks, the layouts, the outputs and the writes."""
+"""Converting a composite op from its declaration.
+
+The steps are the same for all: convert the operands from their device layouts, run the op's checks, build the
+results, convert them to their declared layouts, and record any in-place writes.
+"""
 
 from __future__ import annotations
 
@@ -9,28 +13,29 @@ from typing import Any, TypeAlias
 
 from farm import ops
 from farm.errors import FarmError
-from farm.formats.akg.call import Call, completed, with_axes
+from farm.formats.akg.call import Call, at_least_1d, fill_unstated
 from farm.ir import Node, Pattern
 
 DEFAULT = "DefaultFormat"
 _PLAIN = (None, DEFAULT, "ND", "NCHW", "NCDHW")
-# These only label a shape, and attributes count its axes, unless the file also gives the shape it came from.
+# A tensor in one of these formats is used as stored, and attributes refer to its stored axes. It is
+# converted only if the file also gives its `ori_shape`.
 _TRANSPOSED = ("NHWC", "HWCN", "NDHWC", "ChannelLast")
 
 
 @dataclass(frozen=True)
 class Use:
-    """A call, with its operands by name and out of their device layouts."""
+    """A call, with its operands by name and converted from their device layouts."""
 
     call: Call
     operands: dict[str, Node]
     formats: dict[str, str]  # `DEFAULT` unless an operand is still transposed
-    is_converted: bool  # whether the first operand was taken out of a layout
+    is_converted: bool  # whether the first operand was converted from a device layout
 
     @property
     def first(self) -> Node:
-        """The operand whose axes the attributes count."""
-        return with_axes(next(iter(self.operands.values())))
+        """The first operand, whose axes the attributes refer to."""
+        return at_least_1d(next(iter(self.operands.values())))
 
 
 Check: TypeAlias = Callable[[Use], None]
@@ -43,7 +48,7 @@ class Declaration:
     build: Build
     checks: Sequence[Check] = ()
     assigns: str = ""  # for each output in turn, the operand that it is also written to, or "-"
-    assigns_if: str = ""  # the attribute that turns this on
+    assigns_if: str = ""  # if given, `assigns` applies only when this attribute is true
     is_elementwise: bool = False
 
     def convert(self, call: Call, operands: Sequence[Node]) -> Sequence[Node]:
@@ -60,7 +65,7 @@ class Declaration:
             check(use)
         results = self.build(use)
         assigns = self.assigns.split() if not self.assigns_if or call.attribute(self.assigns_if, bool) else []
-        # What is written in place is not lost by leaving it out.
+        # An op that writes its results in place may declare only its first output.
         if len(call.results) not in (len(results), 1 if assigns else None):
             raise FarmError(f"it names {len(call.results)} outputs, but gives {len(results)}")
 
@@ -74,7 +79,7 @@ class Declaration:
         for n, (x, declared) in enumerate(zip(outputs, call.results, strict=True)):
             if not x.type.size == declared.size == 1:  # `[]` and `[1]` are both scalars
                 problem = f"output {n} is {x.type}, but is declared as {declared}"
-                ops.check_shape(x.type, completed(declared.shape, x.shape), problem)
+                ops.check_shape(x.type, fill_unstated(declared.shape, x.shape), problem)
         given, label = use.formats[names[0]], _label(call.result_formats[0], layouts)
         if given != label and results[0].shape == use.first.shape and use.first.rank > 2:
             raise FarmError(f"output 0 is {given}, but is declared as {call.result_formats[0]}")
@@ -93,7 +98,7 @@ def _label(format: str | None, layouts: set[str | None]) -> str:
 
 
 def _stored_alike(call: Call, operands: Sequence[Node]) -> bool:
-    """Whether elements that belong together already have the same place."""
+    """Whether all non-scalar operands and the results share a layout, so that none needs converting."""
     tensors = [
         (x.shape, format) for x, format in zip(operands, call.formats, strict=True) if x.type.size != 1
     ]
@@ -108,10 +113,10 @@ def composite(
     assigns_if: str = "",
     **attributes: Callable[[Use], Any],
 ) -> Declaration:
-    """Declare an op that is one of ours.
+    """Declare a MindSpore op that maps onto the composite `op`.
 
-    It has our operands, unless `operands` names others, and each of our attributes is required under its own
-    name, unless `attributes` says how to find it.
+    By default it takes the same operands as `op`, and must have an attribute for each of `op`'s fields.
+    `operands` gives another list of operands, and `attributes` gives functions that compute fields.
     """
 
     hints = typing.get_type_hints(op)
@@ -140,7 +145,7 @@ def same_formats(use: Use) -> None:
 
 
 def supported_formats(*supported: str) -> Check:
-    """Of the first operand. Any layout that can be converted counts as `DEFAULT`."""
+    """A check of the first operand's format. A layout that has been converted counts as `DEFAULT`."""
 
     def check(use: Use) -> None:
         name, format = next(iter(use.formats.items()))

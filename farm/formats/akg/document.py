@@ -1,4 +1,4 @@
-"""The parts of the JSON that carry meaning. Labels and hints are skipped."""
+"""The schema of AKG kernel JSON. Fields that are only labels or hints are left out."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from farm.errors import FarmError
 from farm.ir import DType
 
 NEWEST_VERSION = 2
+VARIADIC_OPS = ("AddN", "Concat")  # MindSpore lists all their operands as one input
 
 # Version 2 passes these attributes as constant operands. `None` stands for a data operand.
 _OPERANDS: dict[str, tuple[str | None, ...]] = {
@@ -94,7 +95,7 @@ class Operation(msgspec.Struct):
     attr: list[Attribute] | dict[str, Any] | None = None
 
     def arguments(self) -> tuple[list[Tensor], dict[str, Any]]:
-        """The data operands and the attributes, the same whatever the version."""
+        """The data operands and the attributes. Version 2's constant operands are returned as attributes."""
         operands = flattened(self.input_desc)
         listed = self.attr or {}
         attributes = dict(listed) if isinstance(listed, dict) else {x.name: x.value for x in listed}
@@ -117,6 +118,8 @@ class TargetInfo(msgspec.Struct):
 
 
 class GraphKernel(msgspec.Struct):
+    """A whole document: the fused subgraph that MindSpore calls a graph kernel."""
+
     output_desc: list[Tensor]
     input_desc: list[list[Tensor]] | None
     op_desc: list[Operation]

@@ -19,7 +19,7 @@ _CHANNEL_BLOCK = re.compile(r"NCHW([1-9][0-9]{0,5})c")
 
 
 def _last(call: Call, name: str, count: int, default: int | None = None) -> list[int]:
-    """Lists for height and width may have entries for the other axes in front."""
+    """The last `count` values of an attribute, which may begin with entries for batch and channels."""
     values = call.ints(name, None if default is None else [default] * count)
     if len(values) < count:
         raise FarmError(f'the attribute "{name}" is {values}, and needs {count} numbers')
@@ -42,13 +42,13 @@ def convolution(call: Call, x: Node, filters: Node) -> Node:
     """The operands are NHWC, whatever their labels say."""
     check_images(x, filters)
     windows = windows_of(call, filters)
-    dtype = max(ops.common_dtype((x.type, filters.type)), call.result.dtype, key=lambda dtype: dtype.size)
+    dtype = call.product_dtype(x, filters)
     return ops.cast(ops.convolve(ops.cast(x, dtype), ops.cast(filters, dtype), windows), call.result.dtype)
 
 
 @CONVERTERS.add("Pool2D")
 def pooling(call: Call, x: Node) -> Node:
-    """An average counts the padding."""
+    """Max or average pooling. An average includes the padding in its count."""
     kind = call.attribute("pool_type", str)
     if kind not in ("max", "avg"):
         raise FarmError(f'"pool_type" is "{kind}", and must be "max" or "avg"')

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from farm import ops
 from farm.errors import FarmError
-from farm.formats.akg.call import Call, Table, completed
+from farm.formats.akg.call import Call, Table, fill_unstated
 from farm.formats.converters import Converters
 from farm.ir import Dim, Node, Shape
 from farm.ir.dims import ceil_divide, product
@@ -17,38 +17,40 @@ NZ = "FRACTAL_NZ"
 _PANEL_WIDTHS = {"sse": 12, "neon": 12, "avx": 24, "avx2": 24, "avx512": 48}
 
 
-def aligned(call: Call, *operands: Node) -> list[Node]:
-    """An elementwise op's operands, with plain ones blocked to meet one that is FRACTAL_NZ."""
+def align_formats(call: Call, *operands: Node) -> list[Node]:
+    """If one operand of an elementwise op is FRACTAL_NZ, convert the unblocked ones to match it."""
     fractals = [x for x, format in zip(operands, call.formats, strict=True) if format == NZ and x.rank >= 4]
     if not fractals:
         return list(operands)
-    model = max(fractals, key=lambda x: sum(dim != 1 for dim in x.shape[-4:]))
-    # Labels change between mentions of a tensor, so only its rank tells that an operand is not yet blocked.
+    template = max(fractals, key=lambda x: sum(dim != 1 for dim in x.shape[-4:]))
+    # A tensor's format label varies between its uses, so only its rank shows that it is not yet blocked.
     return [
-        x if x in fractals or x.type.size == 1 or x.rank > call.result.rank - 2 else _blocked_like(x, model)
+        x
+        if x in fractals or x.type.size == 1 or x.rank > call.result.rank - 2
+        else _blocked_like(x, template)
         for x in operands
     ]
 
 
-def _blocked_like(x: Node, model: Node) -> Node:
-    """A single row or column stays single, so that it still broadcasts."""
+def _blocked_like(x: Node, template: Node) -> Node:
+    """Block `x` like the FRACTAL_NZ `template`. A single row or column is kept, so that it broadcasts."""
 
     def block(size: Dim, count: Dim, width: Dim) -> Dim:
         if size == 1:
             return 1
-        if (count, width) == (1, 1):  # the model is itself a single row or column
+        if (count, width) == (1, 1):  # the template is itself a single row or column
             return ops.FRACTAL_ROWS
-        equate(ceil_divide(size, width), count, f"{x.type} and the {NZ} {model.type} differ in blocks")
+        equate(ceil_divide(size, width), count, f"{x.type} and the {NZ} {template.type} differ in blocks")
         return width
 
     x = ops.reshape(x, (1, *x.shape)) if x.rank == 1 else x
-    across, down, height, width = model.shape[-4:]
+    across, down, height, width = template.shape[-4:]
     sizes = {"r": block(x.shape[-2], down, height), "c": block(x.shape[-1], across, width)}
     return rearrange(x, "... (R r) (C c) -> ... C R r c", **sizes)
 
 
 def _logical_shape(call: Call, position: int, format: str) -> Shape:
-    """For a format that an attribute gives, which overrules the operand's label."""
+    """An operand's logical shape in `format`, which comes from an attribute and overrules its label."""
     if call.formats[position] == format:
         return call.logical_shape(position)
     return ops.fake_logical_shape(call.shapes[position], format)
@@ -60,15 +62,13 @@ def change_format(call: Call, x: Node) -> Node:
     target = call.attribute("dst_format", str, call.result_formats[0])
     logical = _logical_shape(call, 0, source)
     if target in ("DefaultFormat", "ND", "NCHW", "NHWC"):  # the result tells how much was padding
-        logical = completed(ops.fake_logical_shape(call.result.shape, target), logical)
+        logical = fill_unstated(ops.fake_logical_shape(call.result.shape, target), logical)
     return ops.to_device(ops.from_device(x, source, logical), target)
 
 
 @CONVERTERS.add("MatMul", "BatchMatMul")
 def matmul(call: Call, a: Node, b: Node, bias: Node | None = None) -> Node:
-    # A result that is wider than the operands must not be rounded to their type on the way.
-    dtype = max(a.dtype, call.result.dtype, key=lambda dtype: dtype.size)
-    ops.common_dtype((a.type, b.type))
+    dtype = call.product_dtype(a, b)
     left_blocked, right_blocked, stored = _is_blocked(call, 0), _is_blocked(call, 1), b
     a, b = _matrix(call, 0, a), _matrix(call, 1, b)
     if call.flag("pack_b"):
@@ -96,7 +96,7 @@ def _is_blocked(call: Call, position: int) -> bool:
 
 
 def _matrix(call: Call, position: int, x: Node) -> Node:
-    """An operand as it is multiplied."""
+    """An operand of a MatMul, unblocked and transposed as the attributes say."""
     if _is_blocked(call, position):
         x = ops.from_device(x, NZ, _logical_shape(call, position, NZ))
     transposed = call.flag(f"transpose_{'ab'[position]}") or call.flag(f"transpose_x{position + 1}")
@@ -106,14 +106,14 @@ def _matrix(call: Call, position: int, x: Node) -> Node:
 
 
 def _unpadded(x: Node, axis: int, size: Dim) -> Node:
-    """`x` cut to `size` along `axis`, if that drops only what a fractal pads it with."""
+    """Crop `x` to `size` along `axis`, if that removes only the padding of its FRACTAL_NZ blocks."""
     if x.shape[axis] != ceil_divide(size, ops.FRACTAL_ROWS) * ops.FRACTAL_ROWS:
         return x
     return ops.cut(x, {x.rank + axis: (0, 1, size)})
 
 
 def _unpacked(x: Node, feature: str | None) -> Node:
-    """Despite its shape, `x` holds panels of columns one after another, the last one narrower."""
+    """Undo `pack_b`. The memory of `x` holds one panel of columns after another; the last may be narrower."""
     if feature not in _PANEL_WIDTHS:
         raise FarmError(
             f'pack_b needs the "feature" in "target_info" to be one of {", ".join(_PANEL_WIDTHS)}'

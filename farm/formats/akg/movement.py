@@ -1,10 +1,10 @@
-"""MindSpore's ops that reshape, pick, cut and join."""
+"""MindSpore's reshapes, slices, concatenation, gathers and scatters."""
 
 from __future__ import annotations
 
 from farm import ops
 from farm.errors import FarmError
-from farm.formats.akg.call import UNSTATED, Call, Table, completed, with_axes
+from farm.formats.akg.call import UNSTATED, Call, Table, at_least_1d, fill_unstated
 from farm.formats.converters import Converters
 from farm.ir import Dim, Node
 from farm.ir.dims import at_most, product
@@ -28,8 +28,10 @@ def reshape(call: Call, x: Node) -> Node:
 
 @CONVERTERS.add("BroadcastTo")
 def broadcast_to(call: Call, x: Node) -> Node:
-    # An axis of length 1 says nothing of how far it is to be stretched.
-    return ops.broadcast(x, completed(call.result.shape, tuple(UNSTATED if n == 1 else n for n in x.shape)))
+    # An unstated dimension is taken from the operand, unless that is 1 and so could broadcast to any size.
+    return ops.broadcast(
+        x, fill_unstated(call.result.shape, tuple(UNSTATED if n == 1 else n for n in x.shape))
+    )
 
 
 @CONVERTERS.add("Tile")
@@ -41,14 +43,14 @@ def tile(call: Call, x: Node) -> Node:
 
 @CONVERTERS.add("Transpose")
 def transpose(call: Call, x: Node) -> Node:
-    x = with_axes(x)
+    x = at_least_1d(x)
     return ops.transpose(x, [ops.axis_of(axis, x.rank) for axis in call.ints("perm")])
 
 
 @CONVERTERS.add("Concat")
 def concat(call: Call, first: Node, *rest: Node) -> Node:
-    first = with_axes(first)
-    return ops.concatenate(ops.axis_of(call.integer("axis", 0), first.rank), first, *map(with_axes, rest))
+    first = at_least_1d(first)
+    return ops.concatenate(ops.axis_of(call.integer("axis", 0), first.rank), first, *map(at_least_1d, rest))
 
 
 def _widths(call: Call, name: str, x: Node) -> list[int]:
@@ -60,7 +62,7 @@ def _widths(call: Call, name: str, x: Node) -> list[int]:
 
 @CONVERTERS.add("PadAkg")
 def pad(call: Call, x: Node) -> Node:
-    x = with_axes(x)
+    x = at_least_1d(x)
     return ops.pad(x, _widths(call, "head", x), _widths(call, "tail", x), call.attribute("pad_val", float, 0))
 
 
@@ -71,8 +73,8 @@ def unpad(call: Call, x: Node) -> Node:
 
 @CONVERTERS.add("Slice")
 def plain_slice(call: Call, x: Node) -> Node:
-    """A size of -1 runs to the end, unless the result has a name for it."""
-    x, sizes = with_axes(x), call.ints("size")
+    """A size of -1 means the rest of the axis, unless the result's `symbolic_shape` names that size."""
+    x, sizes = at_least_1d(x), call.ints("size")
     starts = _widths(call, "begin", x)
     if not len(sizes) == call.result.rank == x.rank:
         raise FarmError(f"the size {sizes} cannot cut {call.result} from {x.type}")
@@ -86,7 +88,7 @@ def plain_slice(call: Call, x: Node) -> Node:
 @CONVERTERS.add("StridedSlice")
 def strided_slice(call: Call, x: Node) -> Node:
     """NumPy's indexing. Bit n of a mask makes entry n an open end, `...`, a new axis or a single index."""
-    x, begins, ends, steps = with_axes(x), call.ints("begin"), call.ints("end"), call.ints("strides")
+    x, begins, ends, steps = at_least_1d(x), call.ints("begin"), call.ints("end"), call.ints("strides")
     if not len(begins) == len(ends) == len(steps) or 0 in steps:
         raise FarmError(f"the begin {begins}, end {ends} and strides {steps} make no slice")
 
@@ -128,7 +130,7 @@ def _single(index: int, size: Dim) -> ops.Cut:
 
 @CONVERTERS.add("OneHot")
 def one_hot(call: Call, indices: Node, on: Node, off: Node) -> Node:
-    indices = with_axes(indices)
+    indices = at_least_1d(indices)
     axis = ops.axis_of(call.integer("axis", -1), indices.rank + 1)
     return ops.one_hot(indices, call.integer("depth"), axis, ops.reshape(on, ()), ops.reshape(off, ()))
 
@@ -137,26 +139,26 @@ def one_hot(call: Call, indices: Node, on: Node, off: Node) -> Node:
 def gather(call: Call, x: Node, indices: Node) -> Node:
     if call.integer("batch_dims", 0):
         raise FarmError('"batch_dims" must be 0')
-    x = with_axes(x)
+    x = at_least_1d(x)
     out_of_range = ops.OutOfRange.ERROR if call.flag("check_indices") else ops.OutOfRange.IGNORE
     return ops.Gather(ops.axis_of(call.integer("axis", 0), x.rank), out_of_range)(x, indices)
 
 
 @CONVERTERS.add("GatherNd")
 def gather_nd(call: Call, x: Node, indices: Node) -> Node:
-    return ops.gather_nd(with_axes(x), with_axes(indices))
+    return ops.gather_nd(at_least_1d(x), at_least_1d(indices))
 
 
 @CONVERTERS.add("TensorScatterAdd")
 def scatter_add(call: Call, x: Node, indices: Node, updates: Node) -> Node:
-    indices = with_axes(indices)
+    indices = at_least_1d(indices)
     if indices.rank == 1 and updates.shape == (1,) and indices.shape == (x.rank,):
         updates = ops.reshape(updates, ())  # one address of one element
-    return ops.scatter_nd(with_axes(x), indices, updates, ops.Combine.ADD)
+    return ops.scatter_nd(at_least_1d(x), indices, updates, ops.Combine.ADD)
 
 
 @CONVERTERS.add("UnsortedSegmentSum")
 def segment_sum(call: Call, x: Node, ids: Node) -> Node:
-    x, ids = with_axes(x), with_axes(ids)
+    x, ids = at_least_1d(x), at_least_1d(ids)
     zeros = ops.broadcast(ops.like(0, x), (call.integer("num_segments"), *x.shape[ids.rank :]))
     return ops.scatter_nd(zeros, ops.reshape(ids, (*ids.shape, 1)), x, ops.Combine.ADD)

@@ -1,4 +1,4 @@
-"""MindSpore's arithmetic and reductions, by name. Nothing here knows which JSON they came in."""
+"""MindSpore's arithmetic and reductions. The TBE reader uses these converters too."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from collections.abc import Callable
 from functools import reduce
 
 from farm import ops
-from farm.formats.akg.call import Call, Table, with_axes
-from farm.formats.akg.matrices import aligned
-from farm.formats.converters import Converters
+from farm.formats.akg.call import Call, Table, at_least_1d
+from farm.formats.akg.matrices import align_formats
+from farm.formats.converters import Converters, axes_or_all
 from farm.ir import DType, Node, broadcast_shapes
 
 CONVERTERS: Table = Converters()
@@ -65,26 +65,26 @@ def unary(call: Call, x: Node) -> Node:
 
 @CONVERTERS.add(*_BINARY)
 def binary(call: Call, a: Node, b: Node) -> Node:
-    result = _BINARY[call.name](*aligned(call, a, b))
+    result = _BINARY[call.name](*align_formats(call, a, b))
     # A comparison may be declared to give a number, meaning 0 or 1.
     return ops.cast(result, call.result.dtype) if result.dtype is DType.BOOL else result
 
 
 @CONVERTERS.add("AddN")
 def add_n(call: Call, first: Node, *rest: Node) -> Node:
-    terms = aligned(call, first, *rest)
+    terms = align_formats(call, first, *rest)
     broadcast_shapes(*(x.shape for x in terms))  # finds all the dimensions to unify in one go
     return reduce(ops.Add, terms)
 
 
 @CONVERTERS.add("Select")
 def select(call: Call, condition: Node, a: Node, b: Node) -> Node:
-    return ops.where(*aligned(call, _truth(condition), a, b))
+    return ops.where(*align_formats(call, _truth(condition), a, b))
 
 
 @CONVERTERS.add(*_SELECTS)
 def compare_and_select(call: Call, a: Node, b: Node, x: Node, y: Node) -> Node:
-    a, b, x, y = aligned(call, a, b, x, y)
+    a, b, x, y = align_formats(call, a, b, x, y)
     return ops.where(_BINARY[_SELECTS[call.name]](a, b), x, y)
 
 
@@ -95,29 +95,29 @@ def cast(call: Call, x: Node) -> Node:
 
 @CONVERTERS.add(*_REDUCTIONS)
 def reduction(call: Call, x: Node) -> Node:
-    x, axes = with_axes(x), call.ints("axis")
+    x, axes = at_least_1d(x), call.ints("axis")
     if not axes and call.flag("skip_mode"):
         return x
-    op = _REDUCTIONS[call.name](ops.axes_of(axes or range(x.rank), x.rank), call.result.rank == x.rank)
-    return with_axes(op(x))
+    op = _REDUCTIONS[call.name](axes_or_all(axes, x.rank), call.result.rank == x.rank)
+    return at_least_1d(op(x))
 
 
 @CONVERTERS.add("ElemAny", "ElemAll")
 def any_or_all(call: Call, x: Node) -> Node:
     fold = ops.ReduceMax if call.name == "ElemAny" else ops.ReduceMin
-    return ops.cast(with_axes(fold(tuple(range(x.rank)), False)(_truth(x))), call.result.dtype)
+    return ops.cast(at_least_1d(fold(tuple(range(x.rank)), False)(_truth(x))), call.result.dtype)
 
 
 @CONVERTERS.add("Argmax", "Argmin")
 def arg_extreme(call: Call, x: Node) -> Node:
-    x = with_axes(x)
+    x = at_least_1d(x)
     found = ops.arg_extreme(x, ops.axis_of(call.integer("axis"), x.rank), largest=call.name == "Argmax")
     return ops.cast(found, call.result.dtype)
 
 
 @CONVERTERS.add("CumSum", "CumProd")
 def cumulative(call: Call, x: Node) -> Node:
-    x, combine = with_axes(x), ops.Combine.ADD if call.name == "CumSum" else ops.Combine.MULTIPLY
+    x, combine = at_least_1d(x), ops.Combine.ADD if call.name == "CumSum" else ops.Combine.MULTIPLY
     axis = ops.axis_of(call.integer("axis", 0), x.rank)
     return ops.cumulative(x, axis, combine, exclusive=call.flag("exclusive"), reverse=call.flag("reverse"))
 

@@ -1,4 +1,13 @@
-"""From our ops back to MindSpore's."""
+"""Raising: translating a graph of our ops back into MindSpore's, for `farm convert`.
+
+Most nodes become one op. A graph that writes `w - g * 0.5` over its input `w` becomes:
+
+    Mul(g, constant = 0.5) -> Mul        a constant is an operand with a value, and not an op
+    Sub(w, Mul) -> new
+    Assign(w, new) -> assigned           an alias becomes an Assign, after all other ops
+
+A node that MindSpore has no op for is an error. The caller may then expand composite ops and try again.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +35,7 @@ _SCANS = {ops.Combine.ADD: "CumSum", ops.Combine.MULTIPLY: "CumProd"}
 
 
 class Names:
-    """Gives out each name once."""
+    """Makes names unique, by adding a number to one that is taken."""
 
     def __init__(self, taken: Iterable[str] = ()) -> None:
         self._uses = dict.fromkeys(taken, 0)
@@ -41,7 +50,7 @@ class Names:
 
 
 def raise_graph(graph: Graph, parameter_names: Sequence[str], output_names: Sequence[str]) -> GraphKernel:
-    """A kernel for `graph`, in which weights are inputs like any other."""
+    """Describe `graph` in MindSpore's ops. Its weights become ordinary inputs."""
     writer = _Writer(graph, Names((*parameter_names, *output_names)))
     inputs = [writer.input(node, name) for node, name in zip(graph.parameters, parameter_names, strict=True)]
     targets = dict(graph.aliases)
@@ -77,7 +86,7 @@ class _Writer:
         return port
 
     def output(self, node: Node, name: str) -> Tensor:
-        """An input, a constant or another output needs an op to give it this name."""
+        """The tensor for an output. If its value is a constant or has another name, a Reshape renames it."""
         if (value := self.tensors[node]).tensor_name == name and value.value is None:
             return value
         return self.emit("Reshape", [value], {"shape": _shape(node)}, self.tensor(node, name))
@@ -90,7 +99,7 @@ class _Writer:
         if isinstance(node.op, ops.Constant):
             self.tensors[node] = self._constant(node, node.op.value)
         else:
-            op, operands, attributes = _spelling(node)
+            op, operands, attributes = _mindspore_op(node)
             result = self.tensor(node, name or self.names.fresh(node.name or op))
             self.tensors[node] = self.emit(op, [self.tensors[x] for x in operands], attributes, result)
 
@@ -99,7 +108,7 @@ class _Writer:
         if math.isfinite(value):
             tensor.value = bool(value) if node.dtype is DType.BOOL else value
             return tensor
-        # JSON has no number for these.
+        # JSON cannot spell infinity or NaN, so they are written as a division by zero.
         dividend = 0.0 if math.isnan(value) else math.copysign(1, value)
         return self.emit("RealDiv", [self._constant(node, dividend), self._constant(node, 0.0)], {}, tensor)
 
@@ -115,7 +124,7 @@ def _fixed(op: Op, dims: Iterable[Dim]) -> list[int]:
     return list(ops.static(*sizes))
 
 
-def _spelling(node: Node) -> tuple[str, Sequence[Node], dict[str, Any]]:
+def _mindspore_op(node: Node) -> tuple[str, Sequence[Node], dict[str, Any]]:
     """MindSpore's op for a node, with its operands and attributes."""
     operands = node.inputs
     match op := node.op:

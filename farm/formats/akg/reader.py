@@ -1,4 +1,4 @@
-"""Wiring a kernel's ops into a graph, and holding each tensor to its declared type."""
+"""Building a graph from a kernel's ops, and checking each tensor against its declared type."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from farm.errors import FarmError, located
 from farm.formats.akg import complex_numbers, composites, images, matrices, movement, operators
 from farm.formats.akg.call import UNSTATED, Call, Table
 from farm.formats.akg.document import GraphKernel, Operation, Tensor, check_ranges, decode, flattened
-from farm.formats.constraints import settled
+from farm.formats.constraints import solve_shapes
 from farm.formats.converters import Converters
 from farm.formats.input_dims import InputDims, bind_dims
 from farm.formats.ordering import in_order
 from farm.formats.source import Dims, Source
-from farm.ir import Array, Dim, Graph, Node, Shape, Symbol, TensorType, parameter
+from farm.ir import Dim, Graph, Node, Shape, Symbol, TensorType, parameter
 from farm.ir.dims import substitute, symbols_of
 from farm.ir.types import equate
 
@@ -37,18 +37,19 @@ def read_kernel(document: dict[str, Any], dims: Dims) -> Source:
 
 
 def read_decoded(kernel: GraphKernel, converters: Table, dims: Dims) -> Source:
-    """For any JSON that can be put in these terms."""
+    """Read a decoded kernel. The TBE reader also calls this, with its own converters."""
     converters.check_supported((op.name, _result_name(op)) for op in kernel.op_desc)
     inputs = flattened(kernel.input_desc)
     bound = _within_ranges(bind_dims({tensor.tensor_name: tensor.dims for tensor in inputs}, dims), inputs)
-    graph, output_names = settled(lambda shapes: _Reader(kernel, converters, shapes).read(), bound)
+    graph, output_names = solve_shapes(lambda shapes: _Reader(kernel, converters, shapes).read(), bound)
     complex_names = dict.fromkeys(x.tensor_name for x in (*inputs, *kernel.output_desc) if x.is_complex)
-    weights: Sequence[Array] = ()
-    return Source(graph, output_names, weights.__getitem__, True, bound.names, tuple(complex_names))
+    return Source(
+        graph, output_names, one_scope=True, dim_names=bound.names, complex_names=tuple(complex_names)
+    )
 
 
 def _within_ranges(bound: InputDims, inputs: Sequence[Tensor]) -> InputDims:
-    """The file's ranges hold for the dimensions that the user has left open."""
+    """Apply the file's ranges to the dimensions for which the user gave no size or range."""
     limited: dict[Symbol, Dim] = {}
     for x in inputs:
         if x.range is not None:
@@ -66,7 +67,7 @@ class _Reader:
         self.values: dict[str, Node] = {}  # what each name holds now
         self.sizes: dict[str | None, Dim] = {}  # what each name in a `symbolic_shape` stands for
         self.complex: set[str] = set()
-        self.fake: set[str] = set()
+        self.fake: set[str] = set()  # MindSpore's "fake outputs": results of assignments, never returned
         self.assigned: set[str] = set()
         for tensor in flattened(kernel.input_desc):
             with located(place=f'input "{(name := tensor.tensor_name)}"'):
@@ -177,7 +178,7 @@ def _original_shape(tensor: Tensor) -> Shape | None:
 
 
 def _constant(tensor: Tensor, type: TensorType) -> Node:
-    """One number fills its shape."""
+    """A constant operand. A single value is broadcast to the declared shape."""
     name, values = tensor.tensor_name, tensor.value if isinstance(tensor.value, list) else [tensor.value]
     if tensor.is_complex or UNSTATED in type.shape:
         raise FarmError(f'the constant "{name}" must be real, and have a known shape')
@@ -194,7 +195,7 @@ def _constant(tensor: Tensor, type: TensorType) -> Node:
 
 
 def _as_declared(value: Node, declared: TensorType, what: str) -> Node:
-    """A declaration may have more or fewer axes of length 1. Any other difference is a lie."""
+    """Check `value` against its declared type, and reshape it if they differ only in axes of length 1."""
     if value.type == declared:
         return value
     problem = f"{what} is {value.type}, but is declared as {declared}"

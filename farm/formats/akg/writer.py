@@ -1,4 +1,4 @@
-"""Writing a kernel as MindSpore would."""
+"""Writing AKG kernel JSON as MindSpore would."""
 
 from __future__ import annotations
 
@@ -6,15 +6,13 @@ from typing import Any
 
 import msgspec
 
-from farm.formats.akg.document import GraphKernel, Operation, Tensor, flattened
+from farm.formats.akg.document import VARIADIC_OPS, GraphKernel, Operation, Tensor, flattened
 
 Json = dict[str, Any]
 
-_VARIADIC = ("AddN", "Concat")
-
 
 def encode(kernel: GraphKernel, name: str) -> Json:
-    """Version 1, in which constant arguments are attributes."""
+    """The JSON in version 1 of the format, in which constant arguments are attributes."""
     return {
         "op": name,
         "version": 1,
@@ -45,7 +43,7 @@ def _operation(op: Operation) -> Json:
         "name": op.name,
         "impl_path": "",
         "attr": attr or None,
-        "input_desc": [operands] if op.name in _VARIADIC else [[x] for x in operands],
+        "input_desc": [operands] if op.name in VARIADIC_OPS else [[x] for x in operands],
         "output_desc": [_tensor(x) | {"name": f"output_{n}"} for n, x in enumerate(op.output_desc)],
     }
 

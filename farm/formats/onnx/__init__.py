@@ -1,5 +1,5 @@
-"""ONNX models."""
+"""The reader of ONNX models. `reader` is its entry point, and `converters` holds the ops."""
 
-from farm.formats.onnx.reader import read_model
+from farm.formats.onnx.reader import read_model as read
 
-__all__ = ["read_model"]
+__all__ = ["read"]

@@ -1,79 +1,56 @@
-"""What a converter may ask of the reader."""
+"""The context that a converter is given: its node's attributes, and access to the reader."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, helper
 
 from farm import ops
 from farm.errors import FarmError
+from farm.formats.builder import Builder
 from farm.formats.converters import Converters
-from farm.formats.folding import DependsOnInput, Folder
-from farm.formats.onnx.functions import name_of
+from farm.formats.onnx.nodes import reads
 from farm.formats.onnx.tensors import Storage
-from farm.formats.run_time_sizes import RunTime
-from farm.formats.source import Loader
-from farm.ir import Array, Dim, Node, parameter
-
-if TYPE_CHECKING:
-    from farm.formats.onnx.importer import GraphImporter
+from farm.ir import Array, Dim, Node
 
 Table: TypeAlias = Converters[Node | Sequence[Node]]
 
 
-@dataclass
-class Constants:
-    """The constants of one reading of a model. Every subgraph and function body shares them."""
+@dataclass(frozen=True)
+class Attempt:
+    """The state of one attempt to read a model: the builder, and what only ONNX needs."""
 
+    builder: Builder
     storage: Storage
-    run_time: RunTime
-    weights: dict[Node, Loader] = field(default_factory=dict)
-    scales: set[Node] = field(default_factory=set)  # those that dynamic quantisation computes
+    assume_slices_fit: bool  # take a slice not to pass the end of its axis, and check that at run time
+    dynamic_scales: set[Node] = field(default_factory=set)  # the scales that DynamicQuantizeLinear computes
 
-    def __post_init__(self) -> None:
-        self.folder = Folder(self.weights)
-        self._scalar_weights: dict[Node, Node] = {}
-
-    def add(self, tensor: TensorProto, name: str, span: range | None = None) -> Node:
-        """A scalar is part of the graph, and anything larger is a weight."""
-        type, load = self.storage.open(tensor, span)
-        if not type.rank:
-            return ops.constant(load(), type.dtype)
-        weight = parameter(type, name)
-        self.weights[weight] = load
-        return weight
-
-    def as_weight(self, x: Node) -> Node:
-        """`x`, but a weight if it is a scalar constant: for one that training or calibration chose."""
-        if isinstance(x.op, ops.Constant) and x not in self._scalar_weights:
-            self._scalar_weights[x] = parameter(x.type, x.name)
-            self.weights[self._scalar_weights[x]] = x.op.reference
-        return self._scalar_weights.get(x, x)
+    def constant(self, tensor: TensorProto, name: str, span: range | None = None) -> Node:
+        return self.builder.constant(*self.storage.open(tensor, span), name)
 
 
 @dataclass(frozen=True)
 class Call:
-    """One node of the model. An attribute that is given no default is required."""
+    """One node of the model. The methods that get an attribute raise if it is missing and has no default."""
 
     node: NodeProto
+    name: str  # the user's name for the node, or for the standard op whose body it is in
     opset: int
-    constants: Constants
-    scope: GraphImporter
+    attempt: Attempt
+    tensors: Mapping[str, Node | None]  # all that the node can name
+    # Converts a subgraph with the given inputs, and returns its outputs. It too can name `tensors`.
+    inline: Callable[[GraphProto, Sequence[Node]], list[Node]]
 
     @property
-    def name(self) -> str:
-        return self.scope.caller or name_of(self.node)
+    def builder(self) -> Builder:
+        return self.attempt.builder
 
-    @property
-    def run_time(self) -> RunTime:
-        return self.constants.run_time
-
-    def inline(self, graph: GraphProto, operands: Sequence[Node]) -> list[Node]:
-        """A subgraph's outputs, with `operands` for its inputs. It sees every tensor that this node does."""
-        return self.scope.inline_graph(graph, operands)
+    def used_tensors(self) -> list[Node]:
+        """The node's operands, and the tensors that its subgraphs use from outside."""
+        return [x for name in reads(self.node) if (x := self.tensors.get(name))]
 
     def has(self, name: str) -> bool:
         return any(attribute.name == name for attribute in self.node.attribute)
@@ -88,7 +65,7 @@ class Call:
         return str(self._attribute(name, AttributeProto.STRING, default.encode()), errors="replace")
 
     def choice(self, name: str, *allowed: str) -> str:
-        """The first is the default."""
+        """A string attribute that must be one of `allowed`. The first of them is the default."""
         if (chosen := self.text(name, allowed[0])) not in allowed:
             raise FarmError(f'"{name}" is "{chosen}", and must be one of {", ".join(allowed)}')
         return chosen
@@ -109,7 +86,10 @@ class Call:
         return graph
 
     def dims(self, name: str, operand: Node | None = None, default: Sequence[Dim] | None = None) -> list[Dim]:
-        """A list that may be symbolic. Many began as attributes, and became operands in a later opset."""
+        """A list of dimensions, from `operand` if it is given and else from the attribute `name`.
+
+        Many of ONNX's attributes became operands in a later opset.
+        """
         if operand is None:
             return list(self._attribute(name, AttributeProto.INTS, default))
         if operand.dtype not in ops.INTEGERS or operand.rank > 1:
@@ -127,19 +107,9 @@ class Call:
             raise FarmError(f'"{name}" must be one number, not a {operand.type}')
         return self.value(operand).item()
 
-    def knows(self, operand: Node) -> bool:
-        """Whether `value` can give the operand's elements."""
-        try:
-            self.value(operand)
-        except FarmError as error:
-            if isinstance(error, DependsOnInput):
-                self.run_time.unknown_input = error
-            return False
-        return True
-
     def value(self, operand: Node) -> Array:
-        """The operand's elements, which from now on are part of the graph's structure."""
-        return self.constants.folder.value(operand)
+        """Fold the operand. Its values then shape the graph, even if they come from a weight."""
+        return self.builder.folder.value(operand)
 
     def _attribute(self, name: str, kind: AttributeProto.AttributeType, default: Any) -> Any:
         for attribute in self.node.attribute:

@@ -1,45 +1,36 @@
-"""Ops that are defined in terms of others: by the model itself, or by the onnx package."""
+"""Functions: ops that the model itself, or the onnx package, defines in terms of other ops."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetIdProto, defs, helper
+from onnx import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    defs,
+    helper,
+)
 from onnx.shape_inference import InferenceError
 
 from farm.errors import FarmError
+from farm.formats.onnx.nodes import subgraphs
 from farm.formats.onnx.tensors import code_of
 from farm.ir import Node
 
-STANDARD_DOMAINS = ("", "ai.onnx")
 
+class LocalFunctions:
+    """The functions that a model defines itself."""
 
-def op_of(node: NodeProto) -> str:
-    return str(node.op_type) if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
+    def __init__(self, model: ModelProto) -> None:
+        self._functions = {(x.domain, x.name, x.overload): x for x in model.functions}
 
-
-def name_of(node: NodeProto) -> str:
-    return str(node.name or next(iter(node.output), ""))
-
-
-def opset_of(imports: Iterable[OperatorSetIdProto]) -> int | None:
-    return max((x.version for x in imports if x.domain in STANDARD_DOMAINS), default=None)
-
-
-def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
-    return (attribute.g for attribute in node.attribute if attribute.type == AttributeProto.GRAPH)
-
-
-def reads(node: NodeProto) -> Iterator[str]:
-    """Its operands, and whatever its subgraphs take from outside. Protobuf limits how deep those nest."""
-    yield from node.input
-    for graph in subgraphs(node):
-        own = {x.name for x in graph.input} | {x.name for x in graph.initializer}
-        own.update(name for inner in graph.node for name in inner.output)
-        used = [*(name for inner in graph.node for name in reads(inner)), *(x.name for x in graph.output)]
-        yield from (name for name in used if name not in own)
+    def called_by(self, node: NodeProto) -> FunctionProto | None:
+        return self._functions.get((node.domain, node.op_type, node.overload))
 
 
 @lru_cache(maxsize=1024)
@@ -56,7 +47,7 @@ def defining_schema(op: str, opset: int) -> Any:
 
 
 def standard_body(node: NodeProto, opset: int, operands: Sequence[Node | None]) -> FunctionProto:
-    """The body may depend on the node's attributes, and on its operands' types."""
+    """The onnx package's definition of a node's op, which may depend on its attributes and operand types."""
     schema = defining_schema(node.op_type, opset)
     versions = schema.context_dependent_function_opset_versions or schema.function_opset_versions
     version = max((x for x in versions if x <= opset), default=min(versions))

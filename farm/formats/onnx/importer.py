@@ -10,23 +10,17 @@ from onnx import FunctionProto, GraphProto, NodeProto
 
 from farm.errors import FarmError, located
 from farm.formats.folding import check_formulas
-from farm.formats.onnx.call import Call, Constants
-from farm.formats.onnx.functions import (
-    bound_nodes,
-    defining_schema,
-    name_of,
-    op_of,
-    opset_of,
-    reads,
-    standard_body,
-)
-from farm.formats.onnx.support import MAX_DEPTH, Library
+from farm.formats.onnx.call import Attempt, Call
+from farm.formats.onnx.converters import CONVERTERS
+from farm.formats.onnx.functions import LocalFunctions, bound_nodes, defining_schema, standard_body
+from farm.formats.onnx.nodes import name_of, op_of, opset_of, reads
+from farm.formats.onnx.support import MAX_DEPTH
 from farm.formats.ordering import in_order
 from farm.ir import Node, Pattern
 
 
 def _named(result: Node, name: str) -> Node:
-    """Planning cancels views, so what lies behind them takes the name too."""
+    """Name a result. The planner may remove a view, so the node behind a view gets the name too."""
     if result.name:
         return result
     if result.op.pattern is Pattern.VIEW and result.inputs[0].inputs:
@@ -36,15 +30,17 @@ def _named(result: Node, name: str) -> Node:
 
 @dataclass(frozen=True)
 class GraphImporter:
-    """The tensors that nodes can name. An optional operand that a function's caller left out is None."""
+    """Converts the nodes of one graph or function body, and keeps the value of each tensor name.
 
-    library: Library
-    constants: Constants
+    An optional operand that a function's caller left out has the value None.
+    """
+
+    functions: LocalFunctions
+    attempt: Attempt
     opset: int
     values: ChainMap[str, Node | None] = field(default_factory=ChainMap)
     depth: int = 0
-    caller: str = ""  # in a body from the onnx package, whose names mean nothing to the user
-    slices_fit: bool = False  # take a slice not to pass the end of a table, and check that at run time
+    caller: str = ""  # the user's node, while we inline the onnx package's definition of its op
 
     def define(self, name: str, value: Node | None) -> None:
         if name in self.values.maps[0]:
@@ -59,10 +55,13 @@ class GraphImporter:
         return value
 
     def convert_graph(self, graph: GraphProto, spans: Mapping[int, range]) -> list[Node]:
-        """Its inputs are already defined. `spans` says which initialisers were left in the file."""
+        """Convert a graph whose inputs are already defined, and return its outputs.
+
+        `spans` has the byte ranges of the initialisers whose data `parse_model` left in the file.
+        """
         for position, tensor in enumerate(graph.initializer):
             with located(place=f'initialiser "{tensor.name}"'):
-                self.define(tensor.name, self.constants.add(tensor, tensor.name, spans.get(position)))
+                self.define(tensor.name, self.attempt.constant(tensor, tensor.name, spans.get(position)))
         self._convert_all(graph.node)
         with located(place=None if self.depth else "the graph's outputs"):
             return [self.look_up(x.name) for x in graph.output]
@@ -116,18 +115,18 @@ class GraphImporter:
         for name, result in zip(node.output, results, strict=False):
             if name and result:
                 check_formulas(result.shape)
-                simple = self.constants.folder.simplify(result)
+                simple = self.attempt.builder.folder.simplify(result)
                 self.define(name, _named(simple, self.caller or name_of(node)))
 
     def _results(self, node: NodeProto, operands: Sequence[Node | None]) -> Sequence[Node | None]:
-        if function := self.library.local_function(node):
+        if function := self.functions.called_by(node):
             return self.inline_function(function, node, operands)
-        op = op_of(node)
-        if op in self.library.converters:
-            call = Call(node, self.opset, self.constants, self)
-            converted = self.library.converters.convert(op, call, operands)
+        op, name = op_of(node), self.caller or name_of(node)
+        if op in CONVERTERS:
+            call = Call(node, name, self.opset, self.attempt, self.values, self.inline_graph)
+            converted = CONVERTERS.convert(op, call, operands)
             return [converted] if isinstance(converted, Node) else converted
         if not defining_schema(op, self.opset):
             raise FarmError(f"its definition needs the unsupported op {op}")
         body = standard_body(node, self.opset, operands)
-        return replace(self, caller=self.caller or name_of(node)).inline_function(body, node, operands)
+        return replace(self, caller=name).inline_function(body, node, operands)

@@ -1,4 +1,4 @@
-"""Turning a model into a graph."""
+"""Reading a whole model: its opset, its inputs and their dimensions."""
 
 from __future__ import annotations
 
@@ -9,70 +9,51 @@ from pathlib import Path
 from onnx import ModelProto, ValueInfoProto, defs
 
 from farm.errors import FarmError, located
-from farm.formats.constraints import settled
+from farm.formats.builder import Builder, build_source
 from farm.formats.input_dims import bind_dims
-from farm.formats.onnx.call import Constants
+from farm.formats.onnx.call import Attempt
 from farm.formats.onnx.converters import CONVERTERS
-from farm.formats.onnx.functions import opset_of
+from farm.formats.onnx.functions import LocalFunctions
 from farm.formats.onnx.importer import GraphImporter
-from farm.formats.onnx.support import Library
+from farm.formats.onnx.nodes import opset_of
+from farm.formats.onnx.support import check_supported
 from farm.formats.onnx.tensors import Storage, dtype_of
 from farm.formats.onnx.wire import parse_model
-from farm.formats.run_time_sizes import RunTime, with_run_time
 from farm.formats.source import Dims, Source
-from farm.ir import Graph, Shape, TensorType, parameter, topological_order
+from farm.ir import Node, Shape, TensorType, parameter
 from farm.ir.types import Unequal
 
 OLDEST_OPSET = 7  # before it, broadcasting followed other rules
 
 
 def read_model(input: Path | ModelProto, dims: Dims) -> Source:
-    if isinstance(input, Path):
-        return _Reader(*parse_model(input), Storage(input)).read(dims)
-    if not isinstance(input, ModelProto):
-        raise FarmError(f"an input must be a path, an onnx.ModelProto or a dict, not {type(input).__name__}")
-    return _Reader(input, {}, Storage(None)).read(dims)
+    model, spans = parse_model(input) if isinstance(input, Path) else (input, {})
+    storage = Storage(input if isinstance(input, Path) else None)
+    if not model.graph.output:
+        raise FarmError("the ONNX model has no graph, or its graph has no outputs")
+    opset = _opset_of(model)
+    check_supported(model, opset, CONVERTERS)
+    initialised = {tensor.name for tensor in model.graph.initializer}
+    inputs = [x for x in model.graph.input if x.name not in initialised]
 
-
-class _Reader:
-    def __init__(self, model: ModelProto, spans: Mapping[int, range], storage: Storage) -> None:
-        self.graph, self.spans, self.storage = model.graph, spans, storage
-        if not self.graph.output:
-            raise FarmError("the ONNX model has no graph, or its graph has no outputs")
-        self.opset = _opset_of(model)
-        self.library = Library(CONVERTERS, model, self.opset)
-        initialised = {tensor.name for tensor in self.graph.initializer}
-        self.inputs = [x for x in self.graph.input if x.name not in initialised]
-
-    def read(self, dims: Dims) -> Source:
-        bound = bind_dims({x.name: _declared_shape(x) for x in self.inputs}, dims)
-        try:
-            graph, constants = settled(self._build, bound)
-        except Unequal:
-            # `table[past : past + seq]` is `seq` long only under a limit on a sum, which no range expresses.
-            graph, constants = settled(partial(self._build, slices_fit=True), bound)
-        loaders = [constants.weights[weight] for weight in graph.weights]
-        return Source(
-            graph, tuple(x.name for x in self.graph.output), lambda n: loaders[n](), False, bound.names
-        )
-
-    def _build(self, shapes: Mapping[str, Shape], slices_fit: bool = False) -> tuple[Graph, Constants]:
-        return with_run_time(partial(self._convert, shapes, slices_fit))
-
-    def _convert(
-        self, shapes: Mapping[str, Shape], slices_fit: bool, run_time: RunTime
-    ) -> tuple[Graph, Constants]:
-        constants = Constants(self.storage, run_time)
-        scope = GraphImporter(self.library, constants, self.opset, slices_fit=slices_fit)
-        for x in self.inputs:
+    def convert(
+        builder: Builder, shapes: Mapping[str, Shape], assume_slices_fit: bool = False
+    ) -> tuple[list[Node], list[Node]]:
+        importer = GraphImporter(LocalFunctions(model), Attempt(builder, storage, assume_slices_fit), opset)
+        for x in inputs:
             with located(place=f'input "{x.name}"'):
                 type = TensorType(dtype_of(x.type.tensor_type.elem_type), shapes[x.name])
-                scope.define(x.name, parameter(type, x.name))
-        inputs = tuple(scope.look_up(x.name) for x in self.inputs)
-        outputs = tuple(scope.convert_graph(self.graph, self.spans))
-        effects = tuple(run_time.effects)
-        weights = tuple(x for x in topological_order(effects + outputs) if x in constants.weights)
-        return Graph(inputs, outputs, weights, effects=effects), constants
+                importer.define(x.name, parameter(type, x.name))
+        return [importer.look_up(x.name) for x in inputs], importer.convert_graph(model.graph, spans)
+
+    bound = bind_dims({x.name: _declared_shape(x) for x in inputs}, dims)
+    output_names = [x.name for x in model.graph.output]
+    try:
+        return build_source(convert, bound, output_names)
+    except Unequal:
+        # `table[past : past + seq]` is `seq` long only if `past + seq` is within the table. The symbols'
+        # ranges cannot express a limit on a sum, so assume it, and have each run check it.
+        return build_source(partial(convert, assume_slices_fit=True), bound, output_names)
 
 
 def _opset_of(model: ModelProto) -> int:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TypeProto
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TypeProto
 
 from farm.errors import FarmError
 from farm.formats.converters import quoted
 from farm.formats.onnx.call import Table
-from farm.formats.onnx.functions import defining_schema, name_of, op_of, opset_of, subgraphs
+from farm.formats.onnx.functions import LocalFunctions, defining_schema
+from farm.formats.onnx.nodes import name_of, op_of, opset_of, subgraphs
 from farm.formats.onnx.tensors import DTYPES, type_name
 
 MAX_DEPTH = 50  # of subgraphs and function calls, one inside another
@@ -17,53 +18,53 @@ MAX_NODES = 2_000_000  # once every function is inlined
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 
 
-class Library:
-    """The ops that one model may use. Making it checks that the model uses no others."""
+def check_supported(model: ModelProto, opset: int, converters: Table) -> None:
+    """Refuse a model that uses an unsupported op or type, or that is too large once it is inlined."""
+    survey = _Survey(LocalFunctions(model), converters)
+    size = survey.graph(model.graph, opset, 0)
+    if found := {kind: uses for kind, uses in survey.unsupported.items() if uses}:
+        raise FarmError(
+            "; ".join(
+                f"unsupported {kind}{'s' * (len(uses) > 1)}: {', '.join(uses)}"
+                for kind, uses in found.items()
+            ),
+            details=[f"{x}: {quoted(names)}" for uses in found.values() for x, names in uses.items()],
+        )
+    if size > MAX_NODES:
+        raise FarmError(f"with its functions inlined it has {size} nodes; the limit is {MAX_NODES}")
 
-    def __init__(self, converters: Table, model: ModelProto, opset: int) -> None:
-        self.converters = converters
-        self._functions = {(x.domain, x.name, x.overload): x for x in model.functions}
-        self._sizes: dict[int, int] = {}
-        self._lacking: dict[str, dict[str, list[str]]] = {"op": {}, "type": {}}
-        size = self._survey_graph(model.graph, opset, 0)
-        if found := {kind: uses for kind, uses in self._lacking.items() if uses}:
-            raise FarmError(
-                "; ".join(
-                    f"unsupported {kind}{'s' * (len(uses) > 1)}: {', '.join(uses)}"
-                    for kind, uses in found.items()
-                ),
-                details=[f"{x}: {quoted(names)}" for uses in found.values() for x, names in uses.items()],
-            )
-        if size > MAX_NODES:
-            raise FarmError(f"with its functions inlined it has {size} nodes; the limit is {MAX_NODES}")
 
-    def local_function(self, node: NodeProto) -> FunctionProto | None:
-        return self._functions.get((node.domain, node.op_type, node.overload))
+class _Survey:
+    """A walk over a model that records what is unsupported, and returns the number of nodes that it met."""
 
-    def _survey_graph(self, graph: GraphProto, opset: int, depth: int) -> int:
+    def __init__(self, functions: LocalFunctions, converters: Table) -> None:
+        self.unsupported: dict[str, dict[str, list[str]]] = {"op": {}, "type": {}}  # and where each is used
+        self._functions, self._converters = functions, converters
+        self._sizes: dict[int, int] = {}  # of each function, in nodes
+
+    def graph(self, graph: GraphProto, opset: int, depth: int) -> int:
         for value in (*graph.input, *graph.output):
             self._note_value(value.type, value.name)
         for tensor in graph.initializer:
             self._note_element(tensor.data_type, tensor.name)
         for sparse in graph.sparse_initializer:
             self._note("type", "sparse tensor", sparse.values.name)
-        return self._survey(graph.node, opset, depth)
+        return self._nodes(graph.node, opset, depth)
 
-    def _survey(self, nodes: Iterable[NodeProto], opset: int, depth: int) -> int:
-        """Note what the nodes lack, and count them."""
+    def _nodes(self, nodes: Iterable[NodeProto], opset: int, depth: int) -> int:
         if depth > MAX_DEPTH:
             raise FarmError(
                 f"its functions call themselves, or they and its subgraphs nest over {MAX_DEPTH} deep"
             )
         size = 0
         for node in nodes:
-            size += 1 + sum(self._survey_graph(graph, opset, depth + 1) for graph in subgraphs(node))
-            if function := self.local_function(node):
+            size += 1 + sum(self.graph(graph, opset, depth + 1) for graph in subgraphs(node))
+            if function := self._functions.called_by(node):
                 if id(function) not in self._sizes:
                     version = opset_of(function.opset_import) or opset
-                    self._sizes[id(function)] = self._survey(function.node, version, depth + 1)
+                    self._sizes[id(function)] = self._nodes(function.node, version, depth + 1)
                 size += self._sizes[id(function)]
-            elif (op := op_of(node)) in self.converters or defining_schema(op, opset):
+            elif (op := op_of(node)) in self._converters or defining_schema(op, opset):
                 self._note_attributes(node)
             else:
                 self._note("op", op, name_of(node))
@@ -87,5 +88,5 @@ class Library:
         if code and code not in DTYPES:
             self._note("type", type_name(code), name)
 
-    def _note(self, kind: str, lacking: str, name: str) -> None:
-        self._lacking[kind].setdefault(lacking, []).append(name)
+    def _note(self, kind: str, feature: str, name: str) -> None:
+        self.unsupported[kind].setdefault(feature, []).append(name)

@@ -1,4 +1,4 @@
-"""Constant tensors: their types at once, and their values only when asked."""
+"""Constant tensors. Their types are read at once, and their values only on demand."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import numpy as np
 from onnx import TensorProto, numpy_helper
 
 from farm.errors import FarmError
-from farm.formats.source import Loader
+from farm.formats.folding import Loader
 from farm.ir import Array, DType, TensorType
 
 DTYPES: dict[int, DType] = {
@@ -36,9 +36,9 @@ def type_name(code: int) -> str:
 
 
 class Storage:
-    """Where one model's tensors are: in their messages, in the model's file, or in files beside it.
+    """Finds a model's tensor data, which is in a protobuf message, the model's file or an external file.
 
-    Files are mapped, so a value may be unaligned, and whoever keeps one must copy it.
+    Files are memory-mapped, so an array may be unaligned, and a caller that keeps one must copy it.
     """
 
     def __init__(self, path: Path | None) -> None:
@@ -46,7 +46,7 @@ class Storage:
         self._mapped: dict[str, Array] = {}
 
     def open(self, tensor: TensorProto, span: range | None = None) -> tuple[TensorType, Loader]:
-        """`span` is where in the model's file the tensor's bytes were left, if they were."""
+        """A tensor's type and loader. `span` is its byte range, if its data was left in the model's file."""
         type, shape = TensorType(dtype_of(tensor.data_type), tuple(tensor.dims)), tuple(tensor.dims)
         size = math.prod(shape) * type.dtype.size
         if tensor.data_location == TensorProto.EXTERNAL:
@@ -60,14 +60,14 @@ class Storage:
 
     def _inline(self, span: range) -> Array:
         try:
-            if self._file.size() < span.stop:  # touching what has been cut off would kill the process
+            if self._file.size() < span.stop:  # reading a mapping beyond a truncated file raises SIGBUS
                 raise ValueError
             data = np.frombuffer(self._file, np.uint8, len(span), span.start)
         except OSError as error:
             raise FarmError(f"cannot read it: {error.strerror}", source=str(self._path)) from None
         except ValueError:
             raise FarmError("the file changed while it was being read", source=str(self._path)) from None
-        if len(span) >= mmap.PAGESIZE:  # its pages leave this process when the value does
+        if len(span) >= mmap.PAGESIZE:  # release the pages when the array is freed
             start = span.start - span.start % mmap.PAGESIZE
             weakref.finalize(data, self._file.madvise, mmap.MADV_DONTNEED, start, span.stop - start)
         return data

@@ -1,4 +1,4 @@
-"""The parts of the JSON that carry meaning, and the scope that they describe."""
+"""The schema of TBE fusion JSON, and decoding it into the inputs, ops and outputs of a scope."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 CAST_CODES = {"float32": 0, "float16": 1, "int8": 2, "int32": 3, "uint8": 4, "uint64": 10, "bool": 12}
 
-# For each of the first descriptors, which of the op's operands it is.
+# These ops list their first operands in another order. Entry n is the operand that descriptor n describes.
 LISTED_ORDER = {
     **dict.fromkeys(("LogSoftmaxGrad", "LayerNormGrad"), (1, 0)),
     **dict.fromkeys(("MinimumGrad", "MaximumGrad"), (2, 0, 1)),
@@ -24,7 +24,7 @@ LISTED_ORDER = {
 
 
 class Descriptor(msgspec.Struct):
-    """One mention of a tensor. Its `format` may differ from the producer's."""
+    """One use or definition of a tensor. A consumer's `format` may differ from the producer's."""
 
     name: str
     data_type: str
@@ -141,7 +141,7 @@ def _operands(entry: _Entry) -> list[Descriptor | None]:
 
 
 def _results(entry: _Entry) -> tuple[list[Descriptor], set[str]]:
-    """The real outputs, and the names of those that a stub says have several readers."""
+    """An op's real outputs, and the names of those that a stub marks as having several consumers."""
     slots = [_convert(fields, _Slot) for fields in entry.output_desc]
     real = (fields for fields, slot in zip(entry.output_desc, slots, strict=True) if not slot.is_stub)
     if not (results := list(filter(None, map(_descriptor, real)))):
@@ -167,7 +167,7 @@ def _attributes(entry: _Entry, result: Descriptor) -> list[Attribute]:
 
 
 def _inputs(data: list[Descriptor], nodes: list[Compute]) -> list[Descriptor]:
-    """Each Data tensor once, constants aside. Wiring the ops finds any operand that has no entry."""
+    """The distinct Data tensors that are not constants. The reader reports any operand that has none."""
     read = {x.name: x for node in nodes for x in node.operands if x}
     if unread := [x.name for x in data if x.name not in read]:
         raise FarmError(f"no op reads the Data {quoted(unread)}")
@@ -181,7 +181,11 @@ def _inputs(data: list[Descriptor], nodes: list[Compute]) -> list[Descriptor]:
 
 
 def _outputs(nodes: list[Compute], listed: list[str] | None, reused: set[str]) -> list[Descriptor]:
-    """Unless they are listed: what nobody here reads, and what has more readers than are here."""
+    """The scope's outputs.
+
+    If the file does not list them, they are the results that no op here reads, and those that a stub marks
+    as reused but that only one op here reads.
+    """
     made = {x.name: x for node in nodes for x in node.results}
     if listed is None:
         readers = reader_counts(nodes)

@@ -1,4 +1,4 @@
-"""Between a TBE scope and an AKG kernel, which name the same ops."""
+"""Translating between a TBE fusion and an AKG graph kernel. The two formats have the same op names."""
 
 from __future__ import annotations
 
@@ -16,20 +16,20 @@ from farm.formats.tbe.ports import Port, ports_of
 
 # AKG's name for each attribute that TBE spells differently.
 _ATTRIBUTES = {"axes": "axis", "concat_dim": "axis"}
-_OPTIONAL_UP_TO = {"Conv2D": 4, "MatMul": 4, "BatchMatMul": 3}  # operands, with the bias and the offset
+_OPTIONAL_UP_TO = {"Conv2D": 4, "MatMul": 4, "BatchMatMul": 3}  # operand counts, with bias and offset
 _DTYPES = {bool: "bool", int: "int32", float: "float32", str: "str"}
 _TO_NHWC, _TO_NCHW = [0, 2, 3, 1], [0, 3, 1, 2]
 _WORD_START = re.compile(r"(?<=[a-z])(?=[A-Z][a-z])")
 
 
 def to_kernel(fusion: Fusion, ports: Mapping[str, Port]) -> GraphKernel:
-    """The same ops on the logical tensors."""
+    """A graph kernel with the same ops, on the logical tensors: device formats are left out."""
     inputs = [_tensor(x) for x in fusion.inputs]
     for tensor, x in zip(inputs, fusion.inputs, strict=True):
         if x.range:
-            open_axes = ports[x.name].open_axes
+            dynamic_axes = ports[x.name].dynamic_axes
             tensor.range = [
-                x.range[open_axes[axis]] if axis in open_axes else (1 if dim == -1 else dim, dim)
+                x.range[dynamic_axes[axis]] if axis in dynamic_axes else (1 if dim == -1 else dim, dim)
                 for axis, dim in enumerate(x.ori_shape)
             ]
     return GraphKernel([*map(_tensor, fusion.outputs)], [inputs], [*map(_operation, fusion.nodes)])
@@ -52,7 +52,7 @@ def _operation(node: Compute) -> Operation:
 
 
 def to_stored_kernel(fusion: Fusion) -> GraphKernel:
-    """The same ops for AKG, which needs an op for each change of format."""
+    """A graph kernel on the tensors as they are stored, with a TransData for each change of format."""
     ports = ports_of(fusion)
     kernel = to_kernel(fusion, ports)
     inputs, outputs = flattened(kernel.input_desc), kernel.output_desc
@@ -98,7 +98,7 @@ def _transpose(permutation: list[int], source: Tensor, target: Tensor) -> Operat
 
 
 def from_kernel(kernel: GraphKernel) -> Fusion:
-    """The same ops. AKG computes on tensors as they are stored, so only a TransData's keep their formats."""
+    """A fusion with the same ops. AKG computes on stored tensors, so only a TransData's get a format."""
     laid_out = {
         x.tensor_name: x
         for op in kernel.op_desc
@@ -129,7 +129,7 @@ def _compute(op: Operation, describe: Callable[[Tensor], Descriptor]) -> Compute
     if op.name == "Cast":
         attributes = {"dst_type": CAST_CODES.get(results[0].data_type, results[0].data_type)}
     elif op.name == "Conv2D":
-        attributes |= {"format": "NHWC", "groups": 1}  # as AKG's always is, whatever it says
+        attributes |= {"format": "NHWC", "groups": 1}  # AKG's Conv2D is always so, whatever it says
     absent = [None] * (_OPTIONAL_UP_TO.get(op.name, 0) - len(tensors))
     attrs = [Attribute(name, _dtype(value), value) for name, value in attributes.items()]
     function = _WORD_START.sub("_", op.name).lower()

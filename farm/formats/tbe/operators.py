@@ -16,7 +16,7 @@ CONVERTERS: Table = Converters(reader.CONVERTERS)
 
 @CONVERTERS.add("TransData")
 def change_format(call: Call, x: Node) -> Node:
-    """The descriptors say all there is to say."""
+    """A no-op, because ops work on logical tensors, and the reader converts inputs and outputs."""
     return x
 
 
@@ -35,12 +35,12 @@ def convolution(call: Call, x: Node, filters: Node, bias: Node | None = None) ->
 
 
 def _grouped(call: Call, x: Node, filters: Node, groups: int) -> Node:
-    """A MatMul for each group."""
+    """A grouped convolution, as one MatMul for each group."""
     count = filters.shape[0]
     if groups < 1 or count % groups != 0:
         raise FarmError(f"{count} filters do not make {groups} groups")
     equate(x.shape[-1], filters.shape[-1] * groups, "the channels of the data and of the groups differ")
-    dtype = max(ops.common_dtype((x.type, filters.type)), call.result.dtype, key=lambda dtype: dtype.size)
+    dtype = call.product_dtype(x, filters)
     slid = ops.slide(ops.cast(x, dtype), 1, images.windows_of(call, filters))
     patches = rearrange(slid, "n H h W w (g i) -> n H g W (h w i)", g=groups, i=filters.shape[-1])
     columns = rearrange(ops.cast(filters, dtype), "(g o) h w i -> g (h w i) o", g=groups, o=count // groups)

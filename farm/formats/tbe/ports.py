@@ -1,4 +1,4 @@
-"""How a tensor is stored, from its descriptor."""
+"""Ports: how each tensor of a fusion is stored in memory, according to its descriptor."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ class Port:
     format: str
     groups: int
     shape: tuple[int, ...]  # as stored, with -1 for what is unknown
-    open_axes: dict[int, int]  # for each unknown logical axis, the stored axis that equals it
+    dynamic_axes: dict[int, int]  # for each unknown logical axis, the stored axis that equals it
 
     def to_device(self, x: Node) -> Node:
         return ops.to_device(x, self.format, groups=self.groups)
@@ -27,7 +27,7 @@ class Port:
 
 
 def ports_of(fusion: Fusion) -> dict[str, Port]:
-    """Every tensor as its producer stores it. The descriptors of its readers are checked too."""
+    """Each tensor's port, from its producer's descriptor. Its consumers' descriptors are checked too."""
     groups = {
         weights.name: attribute.value
         for node in fusion.nodes

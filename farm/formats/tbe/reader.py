@@ -1,4 +1,8 @@
-"""A TBE op works on logical tensors, whatever their formats. So only the scope's ports are laid out."""
+"""Reading a TBE fusion, by way of the AKG reader.
+
+A TBE op works on logical tensors, whatever their formats. So the ops are read without formats, and then only
+the scope's inputs and outputs are converted from and to their device layouts.
+"""
 
 from __future__ import annotations
 
@@ -19,11 +23,11 @@ def read_fusion(document: dict[str, Any], dims: Dims) -> Source:
     fusion = decode(document)
     ports = ports_of(fusion)
     symbol_names = {name for x in fusion.inputs for name in x.symbolic_shape or () if not name.isdigit()}
-    # The user counts the axes of a port, and the ops know the logical ones.
+    # The user's keys number the stored axes, so translate them to the logical axes that the ops see.
     logical_dims = {name: dims[name] for name in dims if name in symbol_names} | {
         f"{x.name}.{axis}": dims[key]
         for x in fusion.inputs
-        for axis, stored in ports[x.name].open_axes.items()
+        for axis, stored in ports[x.name].dynamic_axes.items()
         if (key := f"{x.name}.{stored}") in dims
     }
     source = read_decoded(to_kernel(fusion, ports), CONVERTERS, logical_dims)

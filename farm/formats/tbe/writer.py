@@ -1,4 +1,4 @@
-"""Writing a scope as MindSpore would."""
+"""Writing TBE fusion JSON as MindSpore would."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from farm.formats.akg.document import VARIADIC_OPS
 from farm.formats.tbe.document import LISTED_ORDER, Compute, Descriptor, Fusion, reader_counts
 
 Json = dict[str, Any]
@@ -19,7 +20,6 @@ _FIXED: Json = {
     **dict.fromkeys(("L1_fusion_type", "L1_workspace_size"), -1),
     **dict.fromkeys(("slice_offset", "total_shape", "valid_shape"), ()),
 }
-_VARIADIC = ("AddN", "Concat")
 _CONVOLUTIONS = ("Conv2D",)
 _PATTERNS = {
     **dict.fromkeys(("ReduceSum", "ReduceProd", "ReduceMax", "ReduceMin", "ReduceMean"), "CommReduce"),
@@ -37,7 +37,7 @@ def encode(fusion: Fusion, scope_id: int) -> Json:
     functions = "_".join(node.func_name for node in fusion.nodes)
     outputs = [x.name for x in fusion.outputs]
     name = f"te_fusion_{functions}_{_hash([*data, *computes], outputs)}_0"
-    # A long scope's names would make the file quadratic.
+    # Every op repeats these names, which grow with the scope. Truncating them keeps the file's size linear.
     labels = {"op_name": name[-MAX_REPEATED_NAME:], "ori_name": [full_name[:MAX_REPEATED_NAME]]}
     return {
         "SocInfo": {},
@@ -87,7 +87,7 @@ def _descriptor(x: Descriptor, output_index: int) -> Json:
 
 def _input_desc(node: Compute, indices: Mapping[str, int], placeholders: Iterator[Json]) -> list[Json]:
     listed = [_descriptor(x, indices.get(x.name, 0)) if x else next(placeholders) for x in node.operands]
-    if node.type in _VARIADIC:
+    if node.type in VARIADIC_OPS:
         return [x | {"dyn_index": position} for position, x in enumerate(listed)]
     order = LISTED_ORDER.get(node.type, ())
     return [*(listed[n] for n in order), *listed[len(order) :]]
@@ -130,7 +130,7 @@ def _keeps_shape(node: Compute) -> bool:
 
 
 def _hash(entries: list[Json], outputs: list[str]) -> int:
-    """Of everything but names. Tensors are numbered, not left out, so that the wiring counts."""
+    """A hash of the entries without their names. Tensors are numbered, so that the wiring still counts."""
     numbers: dict[str, int] = {}
 
     def anonymous(entry: Json) -> Json:

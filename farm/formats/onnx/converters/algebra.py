@@ -18,7 +18,7 @@ from farm.ir.types import equate
 
 CONVERTERS: Table = Converters()
 
-MAX_DETERMINANT = 64  # rows: the elimination is unrolled
+MAX_DETERMINANT = 64  # the most rows, because the elimination is unrolled
 _TERM = re.compile(r"[A-Za-z]*(\.\.\.)?[A-Za-z]*")
 
 
@@ -29,7 +29,7 @@ class _Term(NamedTuple):
     labels: list[str]
 
     def grouped(self, *groups: Sequence[str]) -> Node:
-        """With the axes in this order, and those of each group merged."""
+        """The operand, transposed into this order of labels, with each group merged into one axis."""
         moved = ops.transpose(self.x, [self.labels.index(label) for group in groups for label in group])
         sizes = dict(zip(self.labels, self.x.shape, strict=True))
         return ops.reshape(moved, [product(sizes[label] for label in group) for group in groups])
@@ -62,7 +62,7 @@ def einsum(call: Call, first: Node, *rest: Node) -> Node:
     if len(set(output) & set(sizes)) < len(output):
         raise FarmError(f"the output of {equation!r} repeats a letter, or has one that no operand has")
 
-    terms = [_plain(term) for term in given]
+    terms = [_simplified(term) for term in given]
     uses = Counter([*output, *(label for term in terms for label in term.labels)])
     result = terms[0]
     uses -= Counter(result.labels)
@@ -84,13 +84,13 @@ def einsum(call: Call, first: Node, *rest: Node) -> Node:
 
 
 def _labels(text: str, unnamed: int) -> list[str]:
-    """The axes of an ellipsis are numbered from its end, as they broadcast."""
+    """A label for each axis. The axes of an ellipsis are numbered from its end, as they broadcast."""
     head, dots, tail = text.partition("...")
     return [*head, *(map(str, range(-unnamed, 0)) if dots else ()), *tail]
 
 
-def _plain(term: _Term) -> _Term:
-    """Without the axes of length 1, which broadcast, and with the diagonal of those that share a label."""
+def _simplified(term: _Term) -> _Term:
+    """Drop the axes of length 1, which broadcast, and take the diagonal of axes that share a label."""
     axes = [(label, dim) for label, dim in zip(term.labels, term.x.shape, strict=True) if dim != 1]
     x, sizes = ops.reshape(ops.widen(term.x), [dim for _, dim in axes]), dict(axes)
     if len(sizes) < len(axes):

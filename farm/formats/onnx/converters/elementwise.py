@@ -56,8 +56,8 @@ def binary(call: Call, a: Node, b: Node) -> Node:
 @CONVERTERS.add(*_ARITHMETIC)
 def arithmetic(call: Call, a: Node, b: Node) -> Node:
     """The casts round a 16-bit result as the model declares, whatever it is fused with."""
-    if not call.constants.scales.isdisjoint((a, b)):  # then the other is the scale of a quantised matrix
-        a, b = map(call.constants.as_weight, (a, b))
+    if not call.attempt.dynamic_scales.isdisjoint((a, b)):  # the other operand is a quantisation scale too
+        a, b = map(call.builder.as_weight, (a, b))
     dtype = ops.common_dtype((a.type, b.type))
     return ops.cast(_ARITHMETIC[call.node.op_type](*map(ops.widen, broadcastable(a, b))), dtype)
 
@@ -113,9 +113,8 @@ def mod(call: Call, a: Node, b: Node) -> Node:
     if call.integer("fmod", 0):
         return ops.Rem(*broadcastable(a, b))
     rest = ops.floor_modulo(*broadcastable(a, b))
-    return (
-        ops.where(b < 0, -ops.Abs(rest), ops.Abs(rest)) if rest.dtype.is_float else rest
-    )  # a zero's sign too
+    # A float result takes the divisor's sign, even when it is zero.
+    return ops.where(b < 0, -ops.Abs(rest), ops.Abs(rest)) if rest.dtype.is_float else rest
 
 
 @CONVERTERS.add("Where")

@@ -21,7 +21,7 @@ CONVERTERS: Table = Converters()
 def constant(call: Call) -> Node:
     name = call.node.output[0]
     if call.has("value"):
-        return call.constants.add(call.tensor("value"), name)
+        return call.attempt.constant(call.tensor("value"), name)
     for attribute, get, dtype in (
         ("value_int", call.integer, np.int64),
         ("value_ints", call.ints, np.int64),
@@ -29,7 +29,7 @@ def constant(call: Call) -> Node:
         ("value_floats", call.reals, np.float32),
     ):
         if call.has(attribute):
-            return call.constants.add(numpy_helper.from_array(np.array(get(attribute), dtype)), name)
+            return call.attempt.constant(numpy_helper.from_array(np.array(get(attribute), dtype)), name)
     raise FarmError("only dense tensors of numbers are supported")
 
 
@@ -37,7 +37,7 @@ def constant(call: Call) -> Node:
 def constant_of_shape(call: Call, shape: Node) -> Node:
     fill = ops.constant(0, DType.FLOAT32)
     if call.has("value"):
-        value = call.constants.add(call.tensor("value"), "value")
+        value = call.attempt.constant(call.tensor("value"), "value")
         fill = ops.constant(call.scalar("value", value), value.dtype)
     return ops.broadcast(fill, call.dims("shape", shape))
 

@@ -1,4 +1,4 @@
-"""Ops that pick, cut and join."""
+"""Slicing, concatenation, gathers, scatters and padding."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def slice_(
     rows = slice_rows(call, x, call.dims("starts", starts), call.dims("ends", ends), axes, steps)
     cuts = {}
     for axis, start, end, step in rows:
-        if call.scope.slices_fit and step == 1 and _may_overrun(start, end, x.shape[axis]):
+        if call.attempt.assume_slices_fit and step == 1 and _may_overrun(start, end, x.shape[axis]):
             x = ops.Gather(axis, ops.OutOfRange.ERROR)(
                 x, ops.Iota(end - start)() + ops.dim_value(start, DType.INT64)
             )
@@ -61,7 +61,7 @@ def slice_rows(
 
 
 def _may_overrun(start: Dim, end: Dim, size: Dim) -> bool:
-    """Whether several dimensions together decide if a slice passes the end of a fixed axis."""
+    """Whether a slice may pass the end of a fixed axis, with an end that depends on several symbols."""
     is_forward = at_most(0, start) and at_most(start, end)
     return is_forward and isinstance(size, int) and len(symbols_of([end])) > 1 and not at_most(end, size)
 
@@ -93,7 +93,7 @@ def gather(call: Call, x: Node, indices: Node) -> Node:
         needed = max(index + 1, -index)
         if at_most(size, needed - 1):
             raise FarmError(f"the index {index} is out of range for an axis of {size}")
-        if at_most(needed, size):  # nothing is left to check, so a view will do
+        if at_most(needed, size):  # the index is always in range, so a slice replaces the gather
             return ops.reshape(ops.cut(x, {axis: (ops.from_start(index, size), 1, 1)}), picked.shape)
     return picked
 
@@ -209,11 +209,12 @@ def pad(
         if first or last:
             size = ops.dim_value(x.shape[axis], DType.INT64)
             place = ops.Iota(first + x.shape[axis] + last)() - ops.dim_value(first, DType.INT64)
-            x = ops.Gather(axis, _CHECKED)(x, _folded_in(place, size, mode))
+            x = ops.Gather(axis, _CHECKED)(x, _source_index(place, size, mode))
     return x
 
 
-def _folded_in(place: Node, size: Node, mode: str) -> Node:
+def _source_index(place: Node, size: Node, mode: str) -> Node:
+    """The index that a padding mode reads for `place`, which may lie outside an axis of `size`."""
     if mode == "wrap":
         return ops.floor_modulo(place, size)
     last = size - 1

@@ -49,7 +49,7 @@ def gemm(call: Call, a: Node, b: Node, c: Node | None = None) -> Node:
 @CONVERTERS.add("Softmax", "LogSoftmax")
 def softmax(call: Call, x: Node) -> Node:
     axis = ops.axis_of(call.integer("axis", -1 if call.opset >= 13 else 1), x.rank)
-    # It used to flatten its operand to a matrix, and so take in every later axis too.
+    # Before opset 13 the operand was flattened to a matrix, so every later axis is included.
     axes = (axis,) if call.opset >= 13 else tuple(range(axis, x.rank))
     if call.node.op_type == "LogSoftmax":
         return ops.LogSoftmax(axes)(x)
@@ -57,7 +57,7 @@ def softmax(call: Call, x: Node) -> Node:
 
 
 def _float16_softmax(x: Node, axes: tuple[int, ...]) -> Node:
-    """With the roundings of ONNX's definition, but for one that would make the sum overflow."""
+    """Softmax that rounds where ONNX's definition does, except where that would make the sum overflow."""
 
     def rounded(wide: Node) -> Node:
         return ops.widen(ops.cast(wide, x.dtype))

@@ -14,7 +14,7 @@ CONVERTERS: Table = Converters()
 
 
 def _per_channel(values: Node, x: Node) -> Node:
-    """`values`, lined up with `x` from its second axis."""
+    """Reshape per-channel `values` so that they broadcast against `x` from its second axis."""
     if not 0 < values.rank < max(x.rank, 2):
         raise FarmError(f"a {values.type} does not give a value for each channel of a {x.type}")
     for given, needed in zip(values.shape, x.shape[1:] or (1,), strict=False):
@@ -34,7 +34,7 @@ def batch_normalization(
         centre, spread = (ops.Moments(n, axes)(wide) for n in range(2))
         for old, new in ((mean, centre), (variance, spread)):
             running.append(old * momentum + ops.cast(ops.reshape(new, old.shape), old.dtype) * (1 - momentum))
-    # One product and one sum: the factors depend only on weights, and the product folds into a convolution.
+    # Written as x * factor + offset: both depend only on weights, and the factor folds into a convolution.
     factor = gain / ops.Sqrt(spread + call.real("epsilon", 1e-5))
     return [ops.cast(wide * factor + (shift - centre * factor), x.dtype), *running]
 

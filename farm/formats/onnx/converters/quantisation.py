@@ -1,4 +1,4 @@
-"""Integers that stand for real numbers. Scales and zero points are weights, and change no kernel."""
+"""Quantised ops. Scales and zero points are weights, so their values change no kernel."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from farm.formats.constraints import broadcastable
 from farm.formats.converters import Converters
 from farm.formats.onnx.call import Call, Table
 from farm.formats.onnx.converters.layers import matmul
-from farm.formats.onnx.functions import name_of
+from farm.formats.onnx.nodes import name_of
 from farm.formats.onnx.tensors import dtype_of
 from farm.ir import DType, Node
 from farm.ir.dims import ceil_divide
@@ -21,9 +21,9 @@ def _dtype(call: Call, name: str, default: DType) -> DType:
     return dtype_of(code) if code else default
 
 
-def _spread(call: Call, factor: Node, x: Node) -> Node:
-    """A scale or zero point for the whole of `x`, for each entry of an axis, or for each block along it."""
-    factor = call.constants.as_weight(factor)
+def _broadcast_factor(call: Call, factor: Node, x: Node) -> Node:
+    """Shape a per-tensor, per-axis or blocked scale or zero point so that it broadcasts against `x`."""
+    factor = call.builder.as_weight(factor)
     if factor.type.size == 1:
         return ops.reshape(factor, ())
     axis, block = ops.axis_of(call.integer("axis", 1), x.rank), call.integer("block_size", 0)
@@ -46,7 +46,7 @@ def _to_integers(steps: Node, zero: Node | None, dtype: DType) -> Node:
     return ops.cast(nearest + ops.cast(zero, nearest.dtype) if zero else nearest, dtype)  # a cast saturates
 
 
-def _centred(x: Node, zero: Node | None) -> Node:
+def _minus_zero_point(x: Node, zero: Node | None) -> Node:
     ops.common_dtype((x.type, (zero or x).type), ops.INTEGERS)
     wide = ops.cast(x, DType.INT32)
     return ops.Sub(*broadcastable(wide, ops.cast(zero, DType.INT32))) if zero else wide
@@ -55,16 +55,16 @@ def _centred(x: Node, zero: Node | None) -> Node:
 @CONVERTERS.add("QuantizeLinear")
 def quantise(call: Call, x: Node, scale: Node, zero: Node | None = None) -> Node:
     precision = _dtype(call, "precision", scale.dtype if scale.dtype.is_float else DType.FLOAT32)
-    top, bottom = (ops.widen(ops.cast(each, precision)) for each in (x, _spread(call, scale, x)))
+    top, bottom = (ops.widen(ops.cast(each, precision)) for each in (x, _broadcast_factor(call, scale, x)))
     dtype = zero.dtype if zero else _dtype(call, "output_dtype", DType.UINT8)
-    return _to_integers(ops.cast(top / bottom, precision), zero and _spread(call, zero, x), dtype)
+    return _to_integers(ops.cast(top / bottom, precision), zero and _broadcast_factor(call, zero, x), dtype)
 
 
 @CONVERTERS.add("DequantizeLinear")
 def dequantise(call: Call, x: Node, scale: Node, zero: Node | None = None) -> Node:
     dtype = _dtype(call, "output_dtype", scale.dtype)
-    steps = ops.cast(_centred(x, zero and _spread(call, zero, x)), dtype.computed)
-    return ops.cast(steps * ops.cast(_spread(call, scale, x), dtype.computed), dtype)
+    steps = ops.cast(_minus_zero_point(x, zero and _broadcast_factor(call, zero, x)), dtype.computed)
+    return ops.cast(steps * ops.cast(_broadcast_factor(call, scale, x), dtype.computed), dtype)
 
 
 @CONVERTERS.add("DynamicQuantizeLinear")
@@ -73,19 +73,19 @@ def quantise_dynamically(call: Call, x: Node) -> list[Node]:
     low = ops.Minimum(ops.ReduceMin(axes, False)(x), origin)
     high = ops.Maximum(ops.ReduceMax(axes, False)(x), origin)
     scale = ops.where(high > low, (high - low) / 255, 1).named(name_of(call.node))
-    call.constants.scales.add(scale)
+    call.attempt.dynamic_scales.add(scale)
     zero = _to_integers(-low / scale, None, DType.UINT8)
     return [_to_integers(x / scale, zero, DType.UINT8), scale, zero]
 
 
 def _by_row(call: Call, factor: Node) -> Node:
-    """In a product, a vector has an entry for each row of the left operand, or each column of the right."""
+    """Shape a scale or zero point of a MatMul's left operand, where a vector has an entry for each row."""
     factor = _by_column(call, factor)
     return ops.reshape(factor, (*factor.shape, 1)) if factor.rank == 1 else factor
 
 
 def _by_column(call: Call, factor: Node) -> Node:
-    factor = call.constants.as_weight(factor)
+    factor = call.builder.as_weight(factor)
     return ops.reshape(factor, ()) if factor.type.size == 1 else factor
 
 
@@ -94,8 +94,8 @@ def integer_matmul(
     call: Call, a: Node, b: Node, a_zero: Node | None = None, b_zero: Node | None = None
 ) -> Node:
     left, right = (
-        _centred(a, a_zero and _by_row(call, a_zero)),
-        _centred(b, b_zero and _by_column(call, b_zero)),
+        _minus_zero_point(a, a_zero and _by_row(call, a_zero)),
+        _minus_zero_point(b, b_zero and _by_column(call, b_zero)),
     )
     return matmul(call, left, right)
 

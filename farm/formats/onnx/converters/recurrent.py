@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 from farm import ops
 from farm.errors import FarmError
+from farm.formats.control_flow import Iteration
 from farm.formats.converters import Converters
 from farm.formats.onnx.call import Call, Table
-from farm.formats.onnx.converters.control import Pass, repeat
+from farm.formats.onnx.converters.control import repeat
 from farm.ir import Dim, DType, Node
 
 CONVERTERS: Table = Converters()
@@ -17,7 +18,7 @@ CONVERTERS: Table = Converters()
 Activation = Callable[[Node], Node]
 _REVERSED = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
-# Each formula, with the defaults of as many of alpha and beta as it takes.
+# Each activation's formula, and the defaults of the parameters (alpha, then beta) that it takes.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Node], tuple[float, ...]]] = {
     "relu": (ops.Relu(), ()),
     "tanh": (ops.Tanh, ()),
@@ -88,7 +89,7 @@ class _Cell:
         return self.activations[n](x)
 
     def recur(self, h: Node, first: int, count: int) -> Node:
-        """What the state adds to `count` of the gates."""
+        """The hidden state's contribution to `count` gates, starting at gate `first`."""
         weights, bias = (
             _rows(v, first * h.shape[1], count * h.shape[1]) for v in (self.recurrence, self.bias)
         )
@@ -119,20 +120,20 @@ class _Cell:
 
 
 def _run(cell: _Cell, inputs: Node, first: list[Node], lengths: Node | None, reverse: bool) -> list[Node]:
-    """Every step's output, and then the last state."""
+    """Run one direction. Returns the stacked outputs of all steps, followed by the final state."""
     steps, batch, _ = inputs.shape
     true = ops.constant(True, DType.BOOL)
 
-    def step(count: Node, state: Sequence[Node]) -> Pass:
+    def step(count: Node, state: Sequence[Node]) -> Iteration:
         time = ops.dim_value(steps - 1, DType.INT64) - count if reverse else count
         new = cell(ops.Gather(0, ops.OutOfRange.IGNORE)(inputs, time), state)
         if not lengths:
-            return Pass(true, new, new[:1])
+            return Iteration(true, new, new[:1])
         running = time < ops.reshape(ops.cast(lengths, DType.INT64), (batch, 1))
         kept = [ops.where(running, a, b) for a, b in zip(new, state, strict=True)]
-        return Pass(true, kept, [ops.where(running, new[0], 0)])
+        return Iteration(true, kept, [ops.where(running, new[0], 0)])
 
-    cell.call.run_time.keep_outside([inputs])
+    cell.call.builder.keep_outside([inputs])
     *last, outputs = repeat(cell.call, step, ops.dim_value(steps, DType.INT64), true, first)
     return [ops.cut(outputs, {0: (steps - 1, -1, steps)} if reverse else {}), *last]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from farm import ops
-from farm.formats.converters import Converters
+from farm.formats.converters import Converters, axes_or_all
 from farm.formats.onnx.call import Call, Table
 from farm.ir import DType, Node
 
@@ -26,7 +26,7 @@ def _square(x: Node) -> Node:
     return x * x
 
 
-# What is done to each element, how they are combined, and what is done to the result.
+# For each op: the function applied to each element, the reduction, and the function applied to the result.
 _REDUCTIONS: dict[str, tuple[Callable[[Node], Node], type[ops.Reduction], Callable[[Node], Node]]] = {
     **{
         op.__name__: (_same, op, _same)
@@ -40,8 +40,8 @@ _REDUCTIONS: dict[str, tuple[Callable[[Node], Node], type[ops.Reduction], Callab
 
 
 def _axes(call: Call, x: Node, axes: Node | None) -> tuple[int, ...]:
-    everything = () if call.integer("noop_with_empty_axes", 0) else range(x.rank)
-    return ops.axes_of(call.ints("axes", axes, ()) or everything, x.rank)
+    is_noop, listed = call.integer("noop_with_empty_axes", 0), call.ints("axes", axes, ())
+    return () if is_noop and not listed else axes_or_all(listed, x.rank)
 
 
 @CONVERTERS.add(*_REDUCTIONS)
@@ -57,7 +57,7 @@ def log_sum_exp(x: Node, axes: tuple[int, ...], keep_dims: bool) -> Node:
     # Subtracting the maximum keeps exp finite, unless the maximum is itself infinite.
     peak = ops.ReduceMax(axes, True)(wide)
     shift = ops.where(ops.Abs(peak) < float("inf"), peak, 0)
-    # The largest term is then 1. Summed with it, the others would lose the digits of a result near zero.
+    # The largest term is then 1. It is left out of the sum, so that log1p keeps a small result accurate.
     total, is_one = ops.ReduceSum(axes, keep_dims), ops.Equal(wide, shift)
     others = total(ops.where(is_one, 0, ops.Exp(wide - shift))) + (total(ops.cast(is_one, wide.dtype)) - 1)
     return ops.cast(ops.Log1p(others) + ops.reshape(shift, others.shape), x.dtype)

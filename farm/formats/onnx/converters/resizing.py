@@ -27,7 +27,7 @@ class _Axis:
     number: int
     old: Dim
     new: Dim
-    scale: float | None  # None if it is `new / old`, and is not known yet
+    scale: float | None  # None if it is `new / old` and one of those is symbolic
 
     def numbers(self, dtype: DType) -> tuple[Node, Node, Node]:
         old, new = ops.dim_value(self.old, dtype), ops.dim_value(self.new, dtype)
@@ -62,7 +62,7 @@ def _sized(call: Call, numbers: list[int], olds: list[Dim], news: list[Dim]) -> 
 
 
 def _coordinates(mode: str, axis: _Axis, dtype: DType, region: list[Node]) -> Node:
-    """Where each output lies among the inputs."""
+    """For each output index along an axis, its fractional coordinate in the input."""
     old, new, scale = axis.numbers(dtype)
     n = ops.cast(ops.Iota(axis.new)(), dtype)
     centred = (n + 0.5) / scale - 0.5

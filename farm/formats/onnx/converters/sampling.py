@@ -1,4 +1,4 @@
-"""Ops that read an image between its pixels, at places that are data."""
+"""Ops that sample an image at computed coordinates, and Col2Im."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ CONVERTERS: Table = Converters()
 
 Taps: TypeAlias = Sequence[tuple[Node, Node]]  # along one axis, the pixels that are read and their weights
 
-MAX_SPACE = 3  # axes of an image: the pixels that are read multiply with each
+MAX_SPATIAL_AXES = 3  # the most spatial axes, as the number of taps is exponential in them
 _CUBIC = -0.75
 
 
@@ -55,9 +55,9 @@ _MODES: dict[str, Callable[[Node], Taps]] = {
 
 
 def _weighted(x: Node, leading: Sequence[Node], taps: Sequence[Taps]) -> list[Node]:
-    """For `[*leading, channels, *space]`, each pixel that is read times its weight, with the channels last.
+    """The terms of an interpolation in `x`, which is `[*leading, channels, *space]`.
 
-    A pixel outside the image is zero.
+    Each term is one neighbouring pixel times its weight, channels-last. A pixel outside the image is zero.
     """
     first = len(leading)
     pixels = ops.transpose(ops.widen(x), [*range(first), *range(first + 1, x.rank), first])
@@ -79,11 +79,11 @@ def _clamped(place: Node, size: Node) -> Node:
 
 
 def _check_image(x: Node, *others: Node) -> int:
-    """The number of axes of space."""
+    """Check the operands, and return the number of spatial axes."""
     for operand in (x, *others):
         ops.common_dtype((operand.type,), ops.FLOATS)
-    if not 1 <= x.rank - 2 <= MAX_SPACE:
-        raise FarmError(f"the image must have a batch, channels and 1 to {MAX_SPACE} more axes")
+    if not 1 <= x.rank - 2 <= MAX_SPATIAL_AXES:
+        raise FarmError(f"the image must have a batch, channels and 1 to {MAX_SPATIAL_AXES} more axes")
     return x.rank - 2
 
 
@@ -143,7 +143,7 @@ def roi_align(call: Call, x: Node, boxes: Node, images: Node) -> Node:
         near = (place >= -1) & (place <= size)
         return [(pixel, ops.where(near, weight, 0)) for pixel, weight in _linear(_clamped(place, size))]
 
-    # Looking the images up in a list of them checks their numbers.
+    # Gathering from an Iota changes no index, but checks that each is in range.
     image = ops.take(ops.Iota(x.shape[0])(), [ops.reshape(images, left.shape)], ops.OutOfRange.ERROR)
     terms = _weighted(x, [image], [along(1, top, bottom), along(2, left, right)])
     if call.choice("mode", "avg", "max") == "max":
@@ -160,26 +160,28 @@ def deformable_convolution(
     space = _check_image(x, filters, offsets)
     equate(filters.rank, x.rank, "the ranks of the filters and the image differ")
     (batch, channels), (count, depth, *kernel) = x.shape[:2], filters.shape
-    groups, bands = call.integer("group", 1), call.integer("offset_group", 1)
-    if min(groups, bands) < 1 or count % groups != 0 or channels % bands != 0:
-        raise FarmError(f"the channels do not divide into {groups} groups and {bands} offset groups")
+    groups, offset_groups = call.integer("group", 1), call.integer("offset_group", 1)
+    if min(groups, offset_groups) < 1 or count % groups != 0 or channels % offset_groups != 0:
+        raise FarmError(f"the channels do not divide into {groups} groups and {offset_groups} offset groups")
     equate(channels, depth * groups, "the channels of the data and of the filters differ")
     windows, taps = stated_windows(call, x, kernel), product(kernel)
     places = ops.slide(x, 2, windows).shape[2::2]
     for operand, width in ((offsets, space), (mask, 1)):
         if operand is not None:
             equate(operand.rank, x.rank, "the ranks of the image and of the offsets or mask differ")
-            for given, wanted in zip(operand.shape, (batch, bands * taps * width, *places), strict=True):
+            for given, wanted in zip(
+                operand.shape, (batch, offset_groups * taps * width, *places), strict=True
+            ):
                 equate(given, wanted, "the offsets or the mask do not fit the output")
-    moves = ops.reshape(ops.widen(offsets), (batch, bands, *kernel, space, *places))
+    moves = ops.reshape(ops.widen(offsets), (batch, offset_groups, *kernel, space, *places))
     shifts = ops.unstack(ops.transpose(moves, sorted(range(moves.rank), key=lambda n: n == 2 + space)), space)
     reads = []
     for axis, (shift, window) in enumerate(zip(shifts, windows, strict=True), 2):
         tap, place = ops.positions(shift, axis), ops.positions(shift, axis + space)
         usual = place * window.stride + tap * window.dilation - ops.dim_value(window.before, DType.INT64)
         reads.append(_linear(ops.cast(usual, shift.dtype) + shift))
-    banded = ops.reshape(x, (batch, bands, channels // bands, *x.shape[2:]))
-    patches = reduce(ops.Add, _weighted(banded, [ops.positions(shifts[0], n) for n in (0, 1)], reads))
+    grouped = ops.reshape(x, (batch, offset_groups, channels // offset_groups, *x.shape[2:]))
+    patches = reduce(ops.Add, _weighted(grouped, [ops.positions(shifts[0], n) for n in (0, 1)], reads))
     if mask is not None:
         patches *= ops.reshape(ops.widen(mask), (*shifts[0].shape, 1))
     patches = ops.transpose(patches, [0, 1, patches.rank - 1, *range(2, patches.rank - 1)])
@@ -196,7 +198,7 @@ def columns_to_image(call: Call, x: Node, image: Node, block: Node) -> Node:
     sizes, kernel = call.dims("image_shape", image), call.ints("block_shape", block)
     if x.rank != 3 or len(sizes) != len(kernel):
         raise FarmError("the columns must have three axes, and the block as many as the image")
-    # Sliding over the pixels' own numbers tells where each element of a column belongs.
+    # Sliding the windows over the pixels' flat indices gives the destination of each column element.
     numbered = ops.reshape(ops.Iota(product(sizes))(), (1, 1, *sizes))
     slid = ops.slide(numbered, 2, stated_windows(call, numbered, kernel), -1)
     pixels = ops.transpose(slid, [*range(1, slid.rank, 2), *range(0, slid.rank, 2)])

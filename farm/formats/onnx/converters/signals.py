@@ -26,7 +26,8 @@ def fourier(call: Call, x: Node, length: Node | None = None, axis: Node | None =
         raise FarmError("the last axis holds the real and imaginary parts, and cannot be transformed")
     inverse, onesided = (bool(call.integer(flag, 0)) for flag in ("inverse", "onesided"))
     if inverse and not onesided:
-        # ONNX's own cases allow less error than their expected values have, and no op may miss those.
+        # ONNX's test cases for it have expected values that are less accurate than their tolerance.
+        # An accurate result would fail them, so the op is refused.
         raise FarmError("of the inverse transforms, only the one-sided is supported")
     whole = 2 * (x.shape[along] - 1) if inverse else x.shape[along]
     order = [*range(along), *range(along + 1, x.rank - 1), along, x.rank - 1]
@@ -56,7 +57,7 @@ def _count(call: Call, name: str, operand: Node) -> Dim:
 
 
 def _transform(x: Node, length: Dim, *, inverse: bool, onesided: bool) -> Node:
-    """Of `[..., samples, parts]`, cut or padded with zeros to `length` samples. An inverse is one-sided."""
+    """The DFT of `[..., samples, parts]`, cropped or zero-padded to `length`. An inverse is one-sided."""
     ops.common_dtype((x.type,), ops.FLOATS)
     *outer, given, parts = x.shape
     if parts != 1:
@@ -66,7 +67,7 @@ def _transform(x: Node, length: Dim, *, inverse: bool, onesided: bool) -> Node:
     half = length // 2 + 1
     given = minimum(given, half if inverse else length)
     shape = (given, parts, half if onesided and not inverse else length, 1 if inverse else 2)
-    # Angles are counted in quarters of a step, so that multiplying by i is one more whole number of them.
+    # Angles are integers, in units of 2 pi / (4 * length), so that multiplying by i adds `length` to one.
     blank, n = ops.broadcast(ops.like(0, x), shape), ops.dim_value(length, DType.INT64)
     sample, part_in, frequency, part_out = (ops.positions(blank, axis) for axis in range(4))
     angle = sample * frequency * (4 if inverse else -4) + (part_in - part_out) * n
@@ -74,7 +75,7 @@ def _transform(x: Node, length: Dim, *, inverse: bool, onesided: bool) -> Node:
     cosines = ops.Cos(ops.cast(table, DType.FLOAT64) / wide * (math.pi / 2))
     cosines = ops.cast(cosines / wide if inverse else cosines, x.dtype.computed)
     matrix = ops.take(cosines, [ops.floor_modulo(angle, n * 4)], ops.OutOfRange.IGNORE)
-    if inverse:  # the others also stand for their mirror images
+    if inverse:  # every frequency but zero and Nyquist also stands for its conjugate
         matrix = ops.where((sample > 0) & (sample * 2 < n), matrix * 2, matrix)
     rows = ops.reshape(ops.crop(ops.widen(x), (*outer, given, parts)), (product(outer), given * parts))
     result = ops.MatMul()(rows, ops.reshape(matrix, (given * parts, product(shape[2:]))))

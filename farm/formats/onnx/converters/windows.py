@@ -47,7 +47,8 @@ def _windows(call: Call, x: Node, sizes: Sequence[Dim]) -> list[ops.Window]:
     def same(window: ops.Window, length: Dim) -> ops.Window:
         needed = (ceil_divide(length, window.stride) - 1) * window.stride + window.span - length
         before = _leading_half(call, maximum(needed, 0))
-        # No window reaches what this adds to the padding that is needed, and the count's formula stays short.
+        # This may pad more than is needed. No window reads the excess, and the output size's formula
+        # stays short.
         return window._replace(before=before, after=window.span - 1 - before)
 
     windows = stated_windows(call, x, sizes)
@@ -55,7 +56,7 @@ def _windows(call: Call, x: Node, sizes: Sequence[Dim]) -> list[ops.Window]:
 
 
 def _convolved(call: Call, x: Node, filters: Node, bias: Node | None) -> Node:
-    """Channels last."""
+    """The convolution with its bias. The operands are channels-first, and the result is channels-last."""
     windows = _windows(call, x, filters.shape[2:])
     y = ops.convolve(ops.channels_last(x), ops.channels_last(filters), windows, call.integer("group", 1))
     return _biased(y, bias)
@@ -70,8 +71,8 @@ def convolution(call: Call, x: Node, filters: Node, bias: Node | None = None) ->
     return ops.channels_first(_convolved(call, x, filters, bias))
 
 
-def _centred(x: Node, zero: Node | None) -> Node:
-    """There is one zero point, or one for each entry of the first axis."""
+def _minus_zero_point(x: Node, zero: Node | None) -> Node:
+    """Subtract a zero point in int32. It is a scalar, or has a value for each index of the first axis."""
     ops.common_dtype((x.type,), ops.INTEGERS)
     wide = ops.cast(x, DType.INT32)
     return (
@@ -85,8 +86,8 @@ def _centred(x: Node, zero: Node | None) -> Node:
 def integer_convolution(
     call: Call, x: Node, filters: Node, x_zero: Node | None = None, filter_zero: Node | None = None
 ) -> Node:
-    x_zero, filter_zero = (zero and call.constants.as_weight(zero) for zero in (x_zero, filter_zero))
-    return convolution(call, _centred(x, x_zero), _centred(filters, filter_zero))
+    x_zero, filter_zero = (zero and call.builder.as_weight(zero) for zero in (x_zero, filter_zero))
+    return convolution(call, _minus_zero_point(x, x_zero), _minus_zero_point(filters, filter_zero))
 
 
 @CONVERTERS.add("QLinearConv")
@@ -102,9 +103,9 @@ def quantised_convolution(
     y_zero: Node,
     bias: Node | None = None,
 ) -> Node:
-    x_scale, filter_scale, y_scale = map(call.constants.as_weight, (x_scale, filter_scale, y_scale))
-    x_zero, filter_zero, y_zero = map(call.constants.as_weight, (x_zero, filter_zero, y_zero))
-    sums = _convolved(call, _centred(x, x_zero), _centred(filters, filter_zero), bias)
+    x_scale, filter_scale, y_scale = map(call.builder.as_weight, (x_scale, filter_scale, y_scale))
+    x_zero, filter_zero, y_zero = map(call.builder.as_weight, (x_zero, filter_zero, y_zero))
+    sums = _convolved(call, _minus_zero_point(x, x_zero), _minus_zero_point(filters, filter_zero), bias)
     steps = ops.Round(ops.cast(sums, x_scale.dtype) * (x_scale * filter_scale / y_scale))
     return ops.channels_first(ops.cast(steps + ops.cast(y_zero, steps.dtype), y_zero.dtype))
 
@@ -130,7 +131,7 @@ def transposed_convolution(call: Call, x: Node, filters: Node, bias: Node | None
 
 
 def _pool_windows(call: Call, x: Node) -> tuple[list[ops.Window], list[ops.Window]]:
-    """The windows as stated, and with the further padding that rounding their number up takes."""
+    """The windows as the attributes state them, and the same with the extra padding of `ceil_mode`."""
     stated = _windows(call, x, call.ints("kernel_shape"))
     if not call.integer("ceil_mode", 0):
         return stated, stated
@@ -163,7 +164,7 @@ def average_pool(call: Call, x: Node) -> Node:
     stated, windows = _pool_windows(call, x)
     sums = _window_sums(ops.widen(x), windows)
     counted, rest = list(x.shape[2:]), list(windows)
-    if call.integer("count_include_pad", 0):  # which never counts the padding that rounding up added
+    if call.integer("count_include_pad", 0):  # the extra padding of ceil_mode is still not counted
         for n, window in enumerate(windows):
             added = maximum(window.after - stated[n].after, 0)
             if added and window.dilation > 1:

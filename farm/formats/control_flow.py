@@ -1,0 +1,152 @@
+"""Building `Switch` and `Loop` nodes from Python functions that convert their bodies.
+
+A body uses the tensors around it freely while it is converted. Afterwards, each one that it used becomes an
+input of the body and an operand of the node. With `y = Exp(x)` computed outside:
+
+    branch(builder, "if", c, then=lambda: [y + w], otherwise=lambda: [-y], outer=[y, w])
+
+    Switch(c, y, w)    body 0: (y', w') -> Neg(y')
+                       body 1: (y', w') -> Add(y', w')
+
+A dimension that differs between the branches, or that an iteration of a loop changes, becomes a run-time
+symbol. A loop that starts with a `float32[1]` and appends to it carries a `float32[loop#0]`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
+
+from farm import ops
+from farm.formats.builder import Builder
+from farm.ir import Dim, DType, Graph, Node, parameter
+from farm.ir.dims import maximum
+
+
+class Iteration(NamedTuple):
+    """The results of one iteration of a loop."""
+
+    condition: Node  # a boolean scalar: whether to run another iteration
+    state: Sequence[Node]  # the loop-carried values for the next iteration
+    rows: Sequence[Node] = ()  # the scan outputs: each is stacked over the iterations, along a new first axis
+
+
+# Converts a loop's body, given the iteration's number, from 0, and the loop-carried values.
+Step: TypeAlias = Callable[[Node, Sequence[Node]], Iteration]
+
+
+def branch(
+    builder: Builder,
+    name: str,
+    condition: Node,
+    then: Callable[[], Sequence[Node]],
+    otherwise: Callable[[], Sequence[Node]],
+    outer: Sequence[Node],
+) -> list[Node]:
+    """The results of `then` if a boolean scalar is true, and else those of `otherwise`.
+
+    If the condition folds to a constant, only that branch is converted. `outer` lists the tensors that the
+    branches use from outside. One that is left out is computed again inside the branch.
+    """
+    if isinstance(known := builder.fold_scalar(condition), int):
+        return list(then() if known else otherwise())
+    sizes = builder.sizes
+    before = len(sizes.order)
+    branches = []
+    for convert in (otherwise, then):
+        with builder.body(outer) as effects:
+            branches.append(Graph((), tuple(convert()), effects=tuple(effects)))
+
+    def merged(a: Dim, b: Dim) -> Dim:
+        return a if a == b and not sizes.depends_on_data(a, before) else sizes.fresh(name)
+
+    if_false, if_true = (x.outputs for x in branches)
+    ops.check_alike([x.type for x in if_true], [x.type for x in if_false], "the branches give")
+    shapes = tuple(tuple(map(merged, a.shape, b.shape)) for a, b in zip(if_true, if_false, strict=True))
+    bodies, captured = builder.capture(*branches)
+    return _apply(builder, name, ops.Switch(bodies, shapes), [ops.cast(condition, DType.INT64), *captured])
+
+
+def loop(
+    builder: Builder,
+    name: str,
+    step: Step,
+    limit: Node | None,
+    condition: Node,
+    initial: Sequence[Node],
+    outer: Sequence[Node],
+) -> list[Node]:
+    """Repeat `step` while the condition holds, at most `limit` times, starting from the state `initial`.
+
+    `condition` decides whether the first iteration runs, and `outer` is as for `branch`. Returns the final
+    state, followed by the stacked scan outputs.
+    """
+    sizes, zero = builder.sizes, ops.constant(0, DType.INT64)
+    before = len(sizes.order)
+    count, state, result, effects = _convert_body(builder, name, step, initial, outer)
+
+    def flag(condition: Node, count: Node) -> Node:
+        return ops.cast(condition if limit is None else condition & (count < limit), DType.INT64)
+
+    # If the body finds a scan output's size, the loop carries that size too, so that it is known afterwards.
+    inner = list(dict.fromkeys(d for x in result.rows for d in x.shape if sizes.depends_on_data(d, before)))
+    running, *unused = (parameter(zero.type, name) for _ in range(len(inner) + 1))
+    following = count + 1
+    last_sizes = (ops.dim_value(dim, DType.INT64) for dim in inner)
+    outputs = (flag(result.condition, following), following, *last_sizes, *result.state, *result.rows)
+    body = Graph((running, count, *unused, *state), outputs, effects=tuple(effects))
+    bodies, captured = builder.capture(body)
+    op = ops.Loop(bodies, len(body.inputs), tuple(sizes.fresh(name) for _ in result.rows))
+    operands = [flag(condition, zero), zero, *[zero] * len(inner), *initial, *captured]
+    _, iterations, *results = _apply(builder, name, op, operands)
+
+    final, flat = results[len(inner) :][: len(state)], results[len(inner) + len(state) :]
+    if not flat:
+        return final
+    row_sizes = {dim: sizes.as_dim(x, name) for dim, x in zip(inner, results, strict=False)}
+    fold = builder.fold_scalar
+    most = limit and fold(limit)
+    is_counted = most is not None and fold(condition) == fold(result.condition) == 1
+    length = maximum(most or 0, 0) if is_counted else sizes.as_dim(iterations, name)
+    return final + [
+        sizes.reshape(x, [length, *(row_sizes.get(dim, dim) for dim in row.shape)], name)
+        for x, row in zip(flat, result.rows, strict=True)
+    ]
+
+
+def _convert_body(
+    builder: Builder, name: str, step: Step, initial: Sequence[Node], outer: Sequence[Node]
+) -> tuple[Node, list[Node], Iteration, list[Node]]:
+    """A loop body's counter, state inputs, results and effects.
+
+    The state's shapes are found as a fixed point. Each dimension that the body changes gets a symbol, and
+    the body is converted again, until it changes no other dimension.
+    """
+    shapes = [list(x.shape) for x in initial]
+    varying: set[tuple[int, int]] = set()
+    while True:
+        count = parameter(ops.INDEX, name)
+        state = [parameter(x.type.with_shape(s), name) for x, s in zip(initial, shapes, strict=True)]
+        with builder.body(outer) as effects:
+            result = step(count, state)
+        ops.check_alike([x.type for x in state], [x.type for x in result.state], "the body takes and gives")
+        changed = {
+            (n, axis)
+            for n, x in enumerate(result.state)
+            for axis in range(x.rank)
+            if x.shape[axis] != shapes[n][axis]
+        }
+        if changed <= varying:
+            return count, state, result, effects
+        for n, axis in sorted(changed - varying):
+            shapes[n][axis] = builder.sizes.fresh(name)
+        varying |= changed
+
+
+def _apply(builder: Builder, name: str, op: ops.Nested, operands: Sequence[Node]) -> list[Node]:
+    """The op's results. If it may define a symbol in their shapes, it is also recorded as an effect."""
+    node = op(*operands, name=name)
+    results = ops.parts(node)
+    if any(builder.sizes.depends_on_data(dim) for x in results for dim in x.shape):
+        builder.sizes.effects.append(node)
+    return results
