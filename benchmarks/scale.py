@@ -23,6 +23,7 @@ import psycopg
 
 from benchmarks.harness import interleave, print_table, ratios
 from benchmarks.varied_kernels import varied_kernels, write_kernels
+from farm.models import compilers
 from farm.runtime.threads import usable_cpus
 from farm.workers import fingerprints
 from scripts.cluster import FARM, Cluster
@@ -189,7 +190,8 @@ def looking_up(postgres, count):
     """Yields a function that times a GET of one of `count` artifacts, chosen at random."""
     with new_cluster(postgres) as (cluster, _):
         cluster.run("db", "upgrade")
-        values = {"count": count, "target": TARGET, "compiler": fingerprints.current().compiler}
+        compiler = compilers.fingerprint(fingerprints.current().compiler, TARGET)
+        values = {"count": count, "target": TARGET, "compiler": compiler}
         query(cluster.database_url, FILL, values)
         query(cluster.database_url, "VACUUM ANALYZE")
         query(cluster.database_url, "CHECKPOINT")

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, closing
 from importlib import import_module
+from itertools import chain
 from multiprocessing.sharedctypes import RawValue
 from typing import TypeVar
 
@@ -31,7 +32,6 @@ from farm.workers.tuner import tuning
 
 RETRY_SECONDS = 1.0
 MAX_REFUSALS = 3
-_JOB_MODULES = ("generate", "compiler", "compiler.runner", "verify")
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -44,8 +44,8 @@ def run_worker(database_url: str, broker_url: str, *, kinds: Sequence[Kind], con
     targets = [target.name for target in (*runnable_targets(), *gpus)]
     pool = Worker(jobs.new_name(), fingerprints.current().queues(kinds, targets), targets, cpu_model())
     # Now, so that the code is what was fingerprinted even if an upgrade replaces the files later.
-    for module in _JOB_MODULES:
-        import_module(f"farm.workers.{module}")
+    for module in chain.from_iterable(fingerprints.ROOTS.values()):
+        import_module(module)
     database = Database.from_url(database_url, connections=1)
     with closing(database):  # a connection must not cross a fork
         patiently(database.check)

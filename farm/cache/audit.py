@@ -10,7 +10,7 @@ from sqlalchemy import Connection
 
 from farm.errors import FarmError, Unwritable, contained
 from farm.ir.document import digest
-from farm.models import cache
+from farm.models import cache, compilers
 from farm.models.cache import checksums, records
 from farm.models.cache.checksums import Damage
 from farm.models.queue.jobs import Job, Kind
@@ -34,8 +34,9 @@ class Audit:
 
 
 def audit(database: Database, rebuild_for: str | None) -> Audit:
-    """`rebuild_for` is this compiler's fingerprint, to build its artifacts again and compare them."""
+    """`rebuild_for` is this compiler's name, to build its artifacts again and compare them."""
     done = Audit()
+    ours = compilers.fingerprints(rebuild_for) if rebuild_for else []
     stored: list[tuple[Job, str]] = []
     with database.reading() as db:
         if not scan.is_intact(db):
@@ -45,7 +46,7 @@ def audit(database: Database, rebuild_for: str | None) -> Audit:
                 done.checked[table.name] += 1
                 if not checksums.is_whole(table, row):
                     done.damaged.append(Damage(table, checksums.key_of(table, row)))
-                elif table is artifacts and row.compiler == rebuild_for and row.passed is not False:
+                elif table is artifacts and row.compiler in ours and row.passed is not False:
                     job = Job(Kind.BUILD, row.compiler, row.kernel, row.target, row.schedule)
                     stored.append((job, row.digest))
     for job, expected in stored:

@@ -22,6 +22,7 @@ import msgspec
 from sqlalchemy import Row, Table
 
 from farm.errors import FarmError, located
+from farm.models import compilers
 from farm.models.cache import checksums, records
 from farm.models.cache.records import Record
 from farm.models.storage import scan
@@ -116,8 +117,8 @@ def merge(database: Database, path: Path, ours: Fingerprints) -> Imported:
             with database.writing() as db:
                 done.new_artifacts += records.merge(db, usable)
             done.counts[records.TABLES[type(usable[0])].name] += len(usable)
-            compilers = (x.compiler for x in usable if isinstance(x, records.Artifact))
-            done.other_compilers.update(name for name in compilers if name != ours.compiler)
+            builders = (x.compiler for x in usable if isinstance(x, records.Artifact))
+            done.other_compilers.update(x for x in builders if x not in compilers.fingerprints(ours.compiler))
         # Until the rows that name a document had arrived, gc was free to take it.
         for frame in takewhile(_has_documents, _read_frames(file)):
             with database.writing() as db:

@@ -72,7 +72,7 @@ def serve(
     """Serve the HTTP API and the dashboard."""
     _start_server("serve", "fastapi", "jinja2", "prometheus_client", "uvicorn")
     from farm.client.embedded import drive_served_batches
-    from farm.client.home import home
+    from farm.home import home
     from farm.service.server import serve
 
     with open_database() as database:
@@ -151,7 +151,7 @@ def _farm_urls() -> tuple[str, str]:
 
 @contextmanager
 def _unchecked_database() -> Iterator[Database]:
-    from farm.client.home import home
+    from farm.home import home
     from farm.models.storage.database import Database, DatabaseUnavailable
 
     if url := os.environ.get("FARM_DATABASE_URL"):

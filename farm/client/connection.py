@@ -8,8 +8,8 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import TypeVar
 
-from farm.client.home import home
 from farm.errors import OutOfReach
+from farm.home import home
 from farm.protocol.messages import Farm
 
 Result = TypeVar("Result")

@@ -15,10 +15,10 @@ import msgspec
 import xxhash
 
 from farm.client import folders
-from farm.client.home import home, write_whole
 from farm.client.inputs import Variant, bundle_paths, find_variants
 from farm.client.submission import Compiled
 from farm.errors import FarmError
+from farm.home import home, write_whole
 from farm.ir.document import digest
 from farm.protocol.messages import Manifest, Outcome, Report
 

@@ -13,9 +13,9 @@ from urllib.parse import urlencode
 
 from farm.cache.limits import size_limit
 from farm.client import folders
-from farm.client.home import write_whole
 from farm.client.transport import Transport
 from farm.errors import FarmError
+from farm.home import write_whole
 from farm.ir.document import digest
 from farm.protocol.explanations import Explanation, KernelDetails, View
 from farm.protocol.messages import (

@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import msgspec
+from msgspec.structs import replace
 from sqlalchemy import Connection
 
+from farm.models import compilers
 from farm.models.cache import evictions, provenance
 from farm.models.queue.jobs import State as JobState
 from farm.protocol.explanations import Build, Finding
 from farm.scheduler.listings import choose
 
 
-def read_builds(db: Connection, kernel: str) -> list[Build]:
-    return msgspec.convert(provenance.read_builds(db, kernel), list[Build], from_attributes=True)
+def read_builds(db: Connection, compiler: str, kernel: str) -> list[Build]:
+    builds = msgspec.convert(provenance.read_builds(db, kernel), list[Build], from_attributes=True)
+    return [replace(x, compiler=compilers.reported(compiler, x.compiler, x.target)) for x in builds]
 
 
 def find(db: Connection, compiler: str, cpu: str, kernel: str, target: str) -> Finding:
     """Its state, with no comparison."""
     verdict = choose(db, compiler, cpu, {(kernel, target)}).verdicts.get((kernel, target))
-    for build in read_builds(db, kernel):
+    for build in read_builds(db, compiler, kernel):
         if verdict and (build.target, build.compiler, build.schedule) == (target, compiler, verdict.schedule):
             if build.passed is False:
                 return Finding(kernel, target, "failed verification", build.fault)

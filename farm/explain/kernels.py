@@ -40,7 +40,7 @@ def explain_kernel(
             )
         else:
             finding = Comparer(db, compiler).in_cache(finding, document)
-        builds = read_builds(db, kernel)
+        builds = read_builds(db, compiler, kernel)
     text = view and _text(document, view, finding)
     return KernelDetails(finding, formula(decode(document)[0]), builds, compiler, text)
 

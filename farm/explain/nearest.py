@@ -14,7 +14,7 @@ from sqlalchemy import Connection
 
 from farm.explain.differences import differences
 from farm.ir.document import decode
-from farm.models import cache
+from farm.models import cache, compilers
 from farm.models.cache import provenance
 from farm.models.cache.summaries import outline
 from farm.models.queue.batches import Record
@@ -45,7 +45,8 @@ class Comparer:
         if finding.state not in ("cached", "absent", "queued"):
             return finding  # which says why it is a miss
         builds = provenance.read_builds(self._db, finding.kernel)
-        own = (x.built_at for x in builds if (x.target, x.compiler) == (finding.target, self._compiler))
+        ours = finding.target, compilers.fingerprint(self._compiler, finding.target)
+        own = (x.built_at for x in builds if (x.target, x.compiler) == ours)
         job = provenance.read_build_job(self._db, self._compiler, finding.kernel, finding.target)
         before = min([*own, job.created_at if job and job.created_at else math.inf])
         earlier = [x for x in builds if x.built_at < before and x.passed is not False]
@@ -104,9 +105,10 @@ class Comparer:
                     continue
                 found = self._differences(self._graph(document), self._graph(other.document), tuple(names))
             if found is not None:
+                theirs = compilers.reported(self._compiler, other.compiler, other.target)
                 setting = (
                     Difference("target", finding.target, other.target),
-                    Difference("compiler", self._compiler, other.compiler),
+                    Difference("compiler", self._compiler, theirs),
                 )
                 compared.append((other.kernel, found + [x for x in setting if x.here != x.there]))
         if not compared:

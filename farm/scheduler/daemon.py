@@ -15,7 +15,7 @@ from farm.cache.limits import size_limit
 from farm.errors import FarmError, contained
 from farm.models.queue import batches as batch_rows
 from farm.models.queue import jobs, workers
-from farm.models.queue.jobs import Kind, queue_name
+from farm.models.queue.jobs import Kind
 from farm.models.queue.workers import Worker
 from farm.models.storage.database import Database, DatabaseUnavailable
 from farm.models.storage.sql import take_turns
@@ -137,10 +137,11 @@ class _Scheduler:
         return bool(taken)
 
     def _begin_advancing(self, staffing: Mapping[str, int]) -> Collection[Future[None]]:
-        compiler = self._fingerprints.compiler
-        verifiable = [x for x in TARGETS if queue_name(Kind.VERIFY, compiler, x) in self._last_served]
+        verifying = zip(TARGETS, self._fingerprints.queues([Kind.VERIFY], TARGETS), strict=True)
+        verifiable = [target for target, queue in verifying if queue in self._last_served]
+        builders = max(staffing.get(queue, 0) for queue in self._fingerprints.queues([Kind.BUILD]))
         # Enough for each builder to have a chunk in hand, and its messages waiting.
-        appetite = staffing.get(queue_name(Kind.BUILD, compiler), 0) * CHUNK * (1 + MESSAGES_PER_WORKER)
+        appetite = builders * CHUNK * (1 + MESSAGES_PER_WORKER)
         window = max(batches.WINDOW, appetite)
         with self._database.reading() as db:
             due = batch_rows.read_due(db, self._member.id, window)

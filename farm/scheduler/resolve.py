@@ -14,7 +14,7 @@ from sqlalchemy import Connection
 from farm.errors import FarmError, contained
 from farm.ir.canonical import Binding
 from farm.ir.document import decode, digest
-from farm.models import cache
+from farm.models import cache, compilers
 from farm.models.cache import PlanKey
 from farm.models.queue.batches import Record
 from farm.models.queue.jobs import Job, Kind
@@ -117,18 +117,17 @@ class Resolver:
                 if scope not in self._scopes:
                     found.missing[Job(Kind.GENERATE, expander, scope)] = nodes
             for (kernel, target), nodes in artifacts.items():
+                product = compilers.fingerprint(compiler, target), kernel, target
                 if target in self._verifiable and (schedule := self.choice.unchecked.get((kernel, target))):
-                    found.missing[Job(Kind.VERIFY, compiler, kernel, target, schedule)] = nodes
+                    found.missing[Job(Kind.VERIFY, *product, schedule)] = nodes
                 verdict = self.choice.verdicts.get((kernel, target))
                 if verdict is None:
-                    found.missing[Job(Kind.BUILD, compiler, kernel, target)] = nodes
+                    found.missing[Job(Kind.BUILD, *product)] = nodes
                 elif verdict.passed is False:
                     error = FarmError(f"its kernel failed verification: {verdict.fault}")
-                    found.error = found.error or blame(
-                        error, Job(Kind.VERIFY, compiler, kernel, target), nodes
-                    )
+                    found.error = found.error or blame(error, Job(Kind.VERIFY, *product), nodes)
                 elif verdict.passed is None and target in self._verify_on and kernel != RUNNER:
-                    found.missing[Job(Kind.VERIFY, compiler, kernel, target)] = nodes
+                    found.missing[Job(Kind.VERIFY, *product)] = nodes
             return found
 
         return [resolution(entry) for entry in wanted]

@@ -9,7 +9,7 @@ from sqlalchemy import Connection
 
 from farm.ir import document
 from farm.ir.dims import typical
-from farm.models import cache
+from farm.models import cache, compilers
 from farm.models.queue import batches, jobs
 from farm.models.queue.jobs import Job, Kind
 from farm.models.storage.database import Database
@@ -63,7 +63,7 @@ def _plan_searches(
     kernels = cache.read_kernels(db, (kernel for kernel, _ in tunable))
     # Estimates, since measured times would shift the shares, and a repeated submission would search again.
     costs = {key: calls[key] * _estimate(kernels[key[0]]) for key in tunable}
-    known = {key: x for key, x in choice.standings.items() if x.compiler == batch.compiler}
+    known = {key: x for key, x in choice.standings.items() if x.compiler == _search(batch, key).fingerprint}
     allowances = share(batch.tune_seconds, costs, {key: x.spent for key, x in known.items() if x.exhausted})
     due = {
         _search(batch, key): seconds
@@ -75,8 +75,8 @@ def _plan_searches(
 
 def outdated(batch: batches.Record, choice: Choice, served: Collection[str]) -> list[Job]:
     """Tune jobs for the schedules that were timed with another compiler, if there is a pool to run them."""
-    old = (key for key, x in choice.standings.items() if x.schedule and x.compiler != batch.compiler)
-    return [job for key in old if (job := _search(batch, key)).queue in served]
+    timed = {_search(batch, key): x.compiler for key, x in choice.standings.items() if x.schedule}
+    return [job for job, compiler in timed.items() if compiler != job.fingerprint and job.queue in served]
 
 
 def share(
@@ -106,7 +106,7 @@ def share(
 
 
 def _search(batch: batches.Record, key: ArtifactKey) -> Job:
-    return Job(Kind.TUNE, batch.compiler, *key, cpu=batch.cpu)
+    return Job(Kind.TUNE, compilers.fingerprint(batch.compiler, key[1]), *key, cpu=batch.cpu)
 
 
 def _estimate(kernel: bytes) -> float:

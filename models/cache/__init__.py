@@ -10,6 +10,7 @@ import msgspec
 from sqlalchemy import ColumnElement, Connection, Table, and_, select
 
 from farm.ir.document import digest
+from farm.models import compilers
 from farm.models.cache import checksums, evictions
 from farm.models.cache.summaries import outline
 from farm.models.reports import counters
@@ -143,11 +144,10 @@ def _add_artifacts(
 ) -> None:
     rows = (
         {"kernel": kernel, "target": target, "digest": digest(code), "code": code, "build_seconds": seconds}
+        | {"compiler": compilers.fingerprint(compiler, target)}
         for (kernel, target), (code, seconds) in made.items()
     )
-    insert_artifacts(
-        db, rows, **common, compiler=compiler, builder=builder, built_at=now(db), used_at=now(db)
-    )
+    insert_artifacts(db, rows, **common, builder=builder, built_at=now(db), used_at=now(db))
 
 
 def insert_artifacts(db: Connection, rows: Iterable[Mapping[str, Any]], **common: object) -> int:
@@ -201,7 +201,8 @@ def read_verdicts(
 def add_verdicts(db: Connection, compiler: str, faults: Mapping[ArtifactKey, str | None]) -> None:
     """An artifact with no fault has passed."""
     for key, fault in sorted(faults.items()):
-        set_verdict(db, (*key, compiler, DEFAULT_SCHEDULE), fault is None, fault)
+        stored = compilers.fingerprint(compiler, key[1])
+        set_verdict(db, (*key, stored, DEFAULT_SCHEDULE), fault is None, fault)
 
 
 def set_verdict(db: Connection, key: tuple[str, ...], passed: bool, fault: str | None) -> None:
@@ -266,6 +267,6 @@ def _artifacts_at(
             yield and_(
                 part,
                 artifacts.c.target == target,
-                artifacts.c.compiler == compiler,
+                artifacts.c.compiler == compilers.fingerprint(compiler, target),
                 artifacts.c.schedule == schedule,
             )

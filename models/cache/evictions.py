@@ -10,6 +10,7 @@ from hashlib import blake2b
 
 from sqlalchemy import Connection, exists, select
 
+from farm.models import compilers
 from farm.models.storage.sql import upsert
 from farm.models.tables import evictions
 
@@ -30,5 +31,5 @@ def note(db: Connection, removed: Iterable[tuple[str, str, str]]) -> None:
 
 
 def is_noted(db: Connection, kernel: str, target: str, compiler: str) -> bool:
-    mark = _mark(kernel, target, compiler)
+    mark = _mark(kernel, target, compilers.fingerprint(compiler, target))
     return bool(db.scalar(select(exists().where(evictions.c.slot == mark % SLOTS, evictions.c.mark == mark))))

@@ -24,7 +24,7 @@ from sqlalchemy import (
     union_all,
 )
 
-from farm.models import cache
+from farm.models import cache, compilers
 from farm.models.queue.jobs import State, is_active
 from farm.models.queue.workers import is_alive
 from farm.models.storage.sql import among, forgo_jit, now, take_turns, unlocked
@@ -83,7 +83,7 @@ def _is_holding(db: Connection) -> ColumnElement[bool]:
 
 def _is_free(db: Connection) -> ColumnElement[bool]:
     """An artifact that no holding batch's plans lead to."""
-    holds = _is_holding(db), batches.c.compiler == artifacts.c.compiler
+    holds = _is_holding(db), compilers.includes(batches.c.compiler, artifacts.c.compiler)
     is_launched = exists().where(
         scopes.c.kernel == artifacts.c.kernel,
         graph_scopes.c.scope == scopes.c.scope,

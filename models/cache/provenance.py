@@ -6,6 +6,7 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, select
 
+from farm.models import compilers
 from farm.models.queue.jobs import Kind
 from farm.models.storage.sql import select_among
 from farm.models.tables import artifacts, batches, jobs, kernels
@@ -24,7 +25,8 @@ def read_builds(db: Connection, kernel: str) -> list[Row[*tuple[Any, ...]]]:
 
 def read_build_job(db: Connection, compiler: str, kernel: str, target: str) -> Row[*tuple[Any, ...]] | None:
     """Its state and error, and when the batch that caused it was submitted."""
-    this = jobs.c.subject == kernel, jobs.c.fingerprint == compiler, jobs.c.target == target
+    fingerprint = compilers.fingerprint(compiler, target)
+    this = jobs.c.subject == kernel, jobs.c.fingerprint == fingerprint, jobs.c.target == target
     query = select(jobs.c.state, jobs.c.error, batches.c.created_at)
     query = query.outerjoin_from(jobs, batches, jobs.c.batch == batches.c.id)
     return db.execute(query.where(jobs.c.kind == Kind.BUILD, *this)).first()

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, and_, select
 
+from farm.models import compilers
 from farm.models.cache import DEFAULT_SCHEDULE
 from farm.models.cache.checksums import whole
 from farm.models.storage.sql import now, select_among, upsert
@@ -40,7 +41,8 @@ def read(
 ) -> dict[ArtifactKey, Standing]:
     """This compiler's standings, or else the latest of any other."""
     query = select(schedules).where(schedules.c.cpu == cpu)
-    query = query.order_by(schedules.c.compiler == compiler, schedules.c.saved_at)  # the last is kept
+    is_ours = schedules.c.compiler.in_(compilers.fingerprints(compiler))
+    query = query.order_by(is_ours, schedules.c.saved_at)  # the last is kept
     rows = whole(db, schedules, select_among(db, query, schedules.c.kernel, (x for x, _ in keys)))
     return {
         (row.kernel, row.target): Standing(*(getattr(row, name) for name in Standing._fields))
@@ -52,7 +54,8 @@ def read(
 def read_progress(db: Connection, compiler: str, cpu: str, key: ArtifactKey) -> bytes:
     kernel, target = key
     query = select(schedules.c.progress).where(_on(cpu, target), schedules.c.kernel == kernel)
-    return bytes(db.execute(query.where(schedules.c.compiler == compiler)).scalar_one())
+    is_ours = schedules.c.compiler == compilers.fingerprint(compiler, target)
+    return bytes(db.execute(query.where(is_ours)).scalar_one())
 
 
 def read_winners(db: Connection, cpu: str, target: str, family: str) -> list[tuple[list[int], str]]:
@@ -66,6 +69,7 @@ def save(
     db: Connection, cpu: str, key: ArtifactKey, standing: Standing, kinship: Kinship, progress: bytes
 ) -> None:
     kernel, target = key
+    standing = standing._replace(compiler=compilers.fingerprint(standing.compiler, target))
     state = standing._asdict() | kinship._asdict() | {"progress": progress, "saved_at": now(db)}
     row = upsert(db, schedules).values(cpu=cpu, kernel=kernel, target=target, **state)
     state["seal"] = row.excluded.seal

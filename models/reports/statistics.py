@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, func, select
 
-from farm.models import tables
+from farm.models import compilers, tables
 from farm.models.cache import DEFAULT_SCHEDULE
 from farm.models.queue import batches, jobs
 from farm.models.queue.workers import staffing
@@ -63,7 +63,7 @@ def add_usage(db: Connection, more: Usage) -> None:
 def count_uses(db: Connection, compiler: str, hits: Counter[ArtifactKey], misses: int) -> None:
     """Commit this with the end of the entries that used them, and so count them once."""
     built = select(*artifacts.c["kernel", "target", "build_seconds"]).where(
-        artifacts.c.compiler == compiler, artifacts.c.schedule == DEFAULT_SCHEDULE
+        artifacts.c.compiler.in_(compilers.fingerprints(compiler)), artifacts.c.schedule == DEFAULT_SCHEDULE
     )
     rows = select_among(db, built, artifacts.c.kernel, (kernel for kernel, _ in hits))
     saved = sum(hits[kernel, target] * seconds for kernel, target, seconds in rows)

@@ -12,9 +12,9 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 
-from farm.client.home import home
 from farm.compiler.cpu.knobs import Knobs, encode_knobs
-from farm.models import cache
+from farm.home import home
+from farm.models import cache, compilers
 from farm.models.cache import schedules
 from farm.models.storage.database import Database
 from farm.runtime.targets import target_named
@@ -83,7 +83,7 @@ def test_each_change_is_named_and_nothing_else(cli, either_farm, monkeypatch):
     check("base.onnx", ("target", "x86-64-v2", HOST), "--target", "x86-64-v2")
     old = fingerprints.current()
     monkeypatch.setattr(fingerprints, "current", lambda: old._replace(compiler="upgraded"))
-    check("base.onnx", ("compiler", "upgraded", old.compiler))
+    check("base.onnx", ("compiler", "upgraded", compilers.fingerprint(old.compiler, HOST)))
 
 
 def test_what_was_built_in_the_same_batch_is_no_cause(cli):

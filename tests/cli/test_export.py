@@ -13,7 +13,7 @@ import pytest
 import farm
 from farm.cache import exports, gc
 from farm.errors import FarmError
-from farm.models import cache, tables
+from farm.models import cache, compilers, tables
 from farm.models.cache import records, schedules
 from farm.models.storage.database import Database
 from farm.models.tables import artifacts
@@ -21,7 +21,7 @@ from farm.workers import fingerprints
 from tests.batch_inputs import dense_model
 from tests.tuning_inputs import HOST, assert_multiplies, matmul, store_winner
 
-COMPILER = fingerprints.current().compiler
+COMPILER = compilers.fingerprint(fingerprints.current().compiler, "x86-64-v3")
 
 
 @pytest.fixture

@@ -22,7 +22,7 @@ def upgraded_code(folder):
     """A copy of the package in which every fingerprint differs, for `Cluster.start(..., code=)`."""
     copy = shutil.copytree(Path(farm.__file__).parent, folder / "farm")
     with (copy / "ir/dims.py").open("a") as source:
-        source.write("# upgraded\n")
+        source.write("UPGRADED = True\n")
     return folder
 
 

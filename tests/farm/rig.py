@@ -95,7 +95,7 @@ class Rig(ExitStack):
     def new_version(self):
         """Processes started from now on have other fingerprints."""
         self.code = shutil.copytree(self.code, self.folder / f"code-{next(self._numbers)}")
-        self._append("ir/dims.py", "# upgraded")
+        self._append("ir/dims.py", "UPGRADED = True")
 
     def start(self, command, *arguments):
         if command == "serve":

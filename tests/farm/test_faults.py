@@ -31,7 +31,7 @@ def lose_both_servers_for_longer_than_a_lease(rig):
 @pytest.mark.parametrize("fault", [lose_both_servers_for_longer_than_a_lease, *FAULTS])
 def test_a_batch_finishes_unaided_with_the_bytes_of_a_clean_run(rig, fault):
     rig.staff(worker=2, scheduler=1, serve=1)
-    [queue] = rig.fingerprints.queues([Kind.BUILD])
+    queue, _ = rig.fingerprints.queues([Kind.BUILD])
     kernels = rig.kernels(KERNELS)
     earlier = len(rig.builds())
     hold = rig.controls / "hold"

@@ -12,6 +12,7 @@ from sqlalchemy import select
 from farm import FarmError
 from farm.client.inputs import read_variants
 from farm.ir.document import digest
+from farm.models import compilers
 from farm.models.queue.jobs import MAX_ATTEMPTS, Kind
 from farm.models.tables import workers
 from farm.runtime.keys import RUNNER
@@ -66,7 +67,7 @@ def test_a_small_batch_overtakes_a_large_one_and_one_that_is_slow_to_plan(rig):
 
 
 def test_waiting_is_explained_and_floods_nothing_and_cancelling_ends_it(rig):
-    generate, build = rig.fingerprints.queues([Kind.GENERATE, Kind.BUILD])
+    generate, build, _ = rig.fingerprints.queues([Kind.GENERATE, Kind.BUILD])
     batch = rig.submit(rig.kernels(60))
     assert rig.progress(batch).waiting == ["no scheduler is running"]
     scheduler = rig.start("scheduler")
@@ -166,7 +167,8 @@ def test_old_and_new_overlap_until_the_old_workers_leave(rig):
 
     old_worker.stop()
     assert rig.finish(rig.submit(rig.kernels(2))).counts.built == 2
-    assert Counter(job.fingerprint for job in rig.jobs("done")) == {old.compiler: 4, new.compiler: 6}
+    before, after = (compilers.fingerprint(x.compiler, HOST) for x in (old, new))
+    assert Counter(job.fingerprint for job in rig.jobs("done")) == {before: 4, after: 6}
 
 
 @pytest.mark.parametrize("staffed", range(16))

@@ -9,8 +9,8 @@ import numpy as np
 from farm import ops
 from farm.errors import FarmError, GpuUnavailable
 from farm.ir import Array, Graph, document
+from farm.ir.target import Target
 from farm.runtime.call import call_kernel
-from farm.runtime.targets import Target
 from farm.workers.verify.samples import sample_inputs, sample_sizes
 from farm.workers.verify.tolerance import compare
 

@@ -25,7 +25,7 @@ def verify(
 ) -> None:
     """Check all that is stored, and remove what is damaged. Exits 1 if anything is."""
     from farm.cache.audit import audit
-    from farm.client.home import remove_damaged_copies
+    from farm.home import remove_damaged_copies
     from farm.workers import fingerprints
 
     with open_database() as database:
@@ -61,7 +61,7 @@ def verify(
 def export(file: FileArgument) -> None:
     """Write the cache to one file, without tokens or weights."""
     from farm.cache import exports
-    from farm.client.home import home
+    from farm.home import home
 
     if (real := file.resolve()).parent == home().resolve() and real.name.startswith("farm.db"):
         raise UsageError("that name belongs to the cache's own database", source=str(file))

@@ -15,9 +15,10 @@ from farm.cli.output import counted, local_time, show, show_json, show_note, sho
 from farm.cli.results import progress_bar
 from farm.client import folders, submission
 from farm.client.embedded import EmbeddedFarm
-from farm.client.home import home
 from farm.client.mindspore.command import remove_ended_runs
 from farm.errors import UsageError
+from farm.home import home
+from farm.models import compilers
 from farm.models.cache import garbage, inventory
 from farm.models.storage import space
 from farm.models.storage.database import Database
@@ -36,13 +37,16 @@ def stats(database: Database, *, as_json: bool) -> None:
     fetched = folders.size(home() / folders.ARTIFACTS)
     if as_json:
         sizes = {"bytes": size, "fetched_bytes": fetched, "limit": limit}
-        show_json(sizes | counts | {"compiler": compiler, "groups": [x._asdict() for x in groups]})
+        named = [
+            x._asdict() | {"compiler": compilers.reported(compiler, x.compiler, x.target)} for x in groups
+        ]
+        show_json(sizes | counts | {"compiler": compiler, "groups": named})
         return
     totals = [("size", f"{_bytes(size)} of {_bytes(limit)}"), *[("fetched", _bytes(fetched))] * bool(fetched)]
     show_table([*totals, *((name, f"{count:,}") for name, count in counts.items())])
     cells = [
         (
-            x.compiler + " (ours)" * (x.compiler == compiler),
+            x.compiler + " (ours)" * (x.compiler in compilers.fingerprints(compiler)),
             x.target,
             *(f"{count:,}" for count in (x.artifacts, x.verified, x.unverified, x.failed, x.tuned)),
             _bytes(x.bytes),

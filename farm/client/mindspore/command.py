@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import NoReturn
 
 import farm
-from farm.client.home import home
 from farm.errors import FarmError, UsageError
+from farm.home import home
 
 # The hook reads these two, but cannot import them.
 FOLDER_VARIABLE = "FARM_MINDSPORE_FOLDER"

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from farm.client.home import write_whole
 from farm.errors import FarmError
+from farm.home import write_whole
 from farm.runtime import abi
 
 

@@ -16,7 +16,7 @@ from sqlalchemy import select
 from farm.explain.formula import formula
 from farm.ir.document import decode
 from farm.ir.node import Op
-from farm.models import cache
+from farm.models import cache, compilers
 from farm.models.cache.summaries import outline
 from farm.models.queue.batches import Record
 from farm.models.reports import browsing
@@ -86,9 +86,9 @@ async def kernel_page(
             artifacts, clock = browsing.artifacts_of(db, [kernel])[kernel], db.scalar(select(now(db)))
         if document is None:
             raise Refusal(HTTPStatus.NOT_FOUND, f"there is no kernel {kernel}")
-        compiler = fingerprints.current().compiler
+        current = compilers.fingerprints(fingerprints.current().compiler)
         # LLVM can abort its process, so here it only repeats what a worker has lived through.
-        ours = (x for x in artifacts if (x.compiler, x.schedule) == (compiler, schedule))
+        ours = (x for x in artifacts if x.compiler in current and x.schedule == schedule)
         chosen = next((x for x in ours if target in ("", x.target)), None)
         if _TABS[view].compiles and chosen is None:
             raise Refusal(HTTPStatus.NOT_FOUND, "the farm's compiler has built no such artifact")
@@ -102,7 +102,7 @@ async def kernel_page(
             hash=kernel,
             ops=outline(document).ops,
             artifacts=artifacts,
-            compiler=compiler,
+            current=current,
             chosen=chosen,
             tabs=_TABS,
             view=view,

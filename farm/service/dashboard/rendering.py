@@ -13,6 +13,7 @@ from fastapi.responses import HTMLResponse
 
 from farm.errors import FarmError, printable
 from farm.ir.document import digest
+from farm.models import compilers
 
 STATIC = Path(__file__).with_name("static")
 _HEADERS = {
@@ -53,6 +54,7 @@ _templates.globals["version"] = digest(b"".join(map(Path.read_bytes, sorted(STAT
 _templates.filters |= {
     "ago": _ago,
     "duration": _duration,
+    "fingerprints": compilers.fingerprints,
     "number": "{:,.0f}".format,
     "printable": printable,
     "utc": _utc,

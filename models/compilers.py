@@ -1,0 +1,46 @@
+"""How a compiler is named.
+
+Each back end has a fingerprint, and a compiler's name joins them: `CPU-GPU`. Batches, listings and requests
+carry the name, because they may span back ends. An artifact, a schedule or a job has one target, and is
+stored under the fingerprint of that target's back end.
+
+A name of one part stands for every back end. Release 0.1 wrote such names, and a fingerprint is one too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from sqlalchemy import ColumnElement
+
+from farm.runtime.targets import TARGETS
+
+BACKENDS = ("cpu", "gpu")  # stored names have this order, so a new back end goes last
+_JOINT = "-"
+
+
+def name(fingerprints: Mapping[str, str]) -> str:
+    return _JOINT.join(fingerprints[backend] for backend in BACKENDS)
+
+
+def fingerprints(compiler: str) -> list[str]:
+    return compiler.split(_JOINT)
+
+
+def fingerprint(compiler: str, target: str) -> str:
+    """The fingerprint that this compiler's work for a target is stored under."""
+    parts = dict(zip(BACKENDS, fingerprints(compiler), strict=False))
+    return parts.get(TARGETS[target].backend, compiler) if target in TARGETS else compiler
+
+
+def reported(compiler: str, stored: str, target: str) -> str:
+    """The compiler's name if it uses a row with this fingerprint, or else the fingerprint.
+
+    Clients compare the two fields for equality to tell whether an artifact is current.
+    """
+    return compiler if stored == fingerprint(compiler, target) else stored
+
+
+def includes(compiler: ColumnElement[str], stored: ColumnElement[str]) -> ColumnElement[bool]:
+    """In SQL: whether a stored fingerprint is a part of a compiler's name."""
+    return (_JOINT + compiler + _JOINT).contains(_JOINT + stored + _JOINT)
