@@ -154,3 +154,13 @@ def test_lookups_hit_until_their_own_back_end_changes(copy, tmp_path):
     (copy / "compiler/gpu/tiles.py").write_text(original)
     change(copy / "compiler/cpu/tiles.py")
     assert hits() == {"cuda-sm80"}
+
+
+def test_a_home_that_an_import_made_needs_no_parsing(tmp_path, monkeypatch):
+    subprocess.run([*FARM, "cache", "export", tmp_path / "file"], check=True)
+    monkeypatch.setenv("FARM_HOME", str(tmp_path / "new"))
+    subprocess.run([*FARM, "cache", "import", tmp_path / "file"], check=True)
+    expected = fingerprints.current()
+    monkeypatch.delattr("farm.workers.sources.summarise")
+    memo = Memo([tmp_path / "new" / fingerprints.MEMO])
+    assert fingerprints.of_package(ROOT, memo) == expected

@@ -80,8 +80,8 @@ def import_(file: FileArgument) -> None:
     from farm.cache import exports
     from farm.workers import fingerprints
 
-    ours = fingerprints.current()
     with open_database() as database:
+        ours = fingerprints.current()  # once the home exists, so that it gets the memo
         done = exports.merge(database, file, ours)
     show(f"imported {_listed(done.counts)}; {counted(done.new_artifacts, 'new artifact')}")
     if done.other_compilers:
