@@ -25,6 +25,7 @@ ERROR_LOG, ERROR_LOG_SIZE = 5, 6
 HANDLE = POINTER(c_uint64)
 
 KERNELS = {}  # kernel JSON, by PTX
+SOURCES = {}  # LLVM IR, by PTX that another release built
 calls, broken = Counter(), []
 allocations, streams, modules, functions = {}, {}, {}, {}
 _exported, _handles, _lock, _process = {}, count(1), threading.RLock(), None
@@ -207,7 +208,8 @@ def cuModuleLoadDataEx(module, ptx, length, options, values):
         log = b"ptxas fatal : no target that this GPU runs\n"[: given[ERROR_LOG_SIZE] - 1] + b"\0"
         ctypes.memmove(given[ERROR_LOG], log, len(log))
         return INVALID_PTX
-    return _register(modules, module, Module(llvm_ir(KERNELS.get(ptx) or _stored_kernel(ptx), target)))
+    source = SOURCES.get(ptx) or llvm_ir(KERNELS.get(ptx) or _stored_kernel(ptx), target)
+    return _register(modules, module, Module(source))
 
 
 @_export(c_uint64)
