@@ -83,6 +83,8 @@ def _apply(node, operands, device):
         case ops.Windows():
             windows = x.unfold(op.axis, (op.size - 1) * op.dilation + 1, op.stride)
             return windows[..., :: op.dilation].movedim(-1, op.axis + 1)
+        case ops.Unpack():
+            return x.transpose(-2, -3).flatten(-2)[..., : op.columns]
         case ops.Concat():
             return torch.cat(operands, op.axis)
         case ops.Gather(out_of_range=ops.OutOfRange.IGNORE):

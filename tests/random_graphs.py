@@ -274,7 +274,34 @@ class _Builder:
         matrix[:, 0] = 1
         return ops.Transform((axes[0],), tuple(map(tuple, matrix.tolist())))(x)
 
+    def conv(self, x):
+        if x.rank < 3 or not isinstance(channels := x.shape[-1], int):
+            return None
+        groups = self.random.choice([n for n in (1, 1, 2, channels) if n and not channels % n])
+        windows = [ops.Window(*(self.random.randint(1, n) for n in (3, 2, 2)), 2, 2) for _ in x.shape[2:]]
+        shape = (
+            groups * self.random.choice((1, 3)),
+            *(window.size for window in windows),
+            channels // groups,
+        )
+        return ops.convolve(x, self.operand(x.dtype, shape), windows, groups) if channels else None
+
+    def attention(self, x):
+        if x.rank < 2:
+            return None
+        length = self.random.choice(SIZES)
+        keys, values = (self.operand(x.dtype, (*x.shape[:-2], length, n)) for n in (x.shape[-1], self.size()))
+        bias = [self.operand(x.dtype, (self.random.choice((1, x.shape[-2])), length))] * self.chance(0.5)
+        return ops.Attention(self.random.choice((1.0, 0.25)))(x, keys, values, *bias)
+
+    def pack(self, x):
+        panels = ops.Pack(self.random.choice((2, ops.PANEL)))(x)
+        return panels if self.chance(0.5) else ops.Unpack(x.shape[-1])(panels)
+
     STEPS = {  # noqa: RUF012
+        conv: 2,
+        attention: 1,
+        pack: 1,
         transform: 2,
         scan: 1,
         scatter: 1,

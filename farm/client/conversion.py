@@ -78,14 +78,14 @@ def convert(
     else:
         parts = split(graph)
         wanted = dict(zip(graph.outputs, source.output_names, strict=True))
-        for node in (*wanted, *(part.output for part in parts)):
+        for node in (*wanted, *(x for part in parts for x in part.outputs)):
             if node not in tensors:
                 tensors[node] = names.fresh(wanted.get(node) or node.name or node.op.name)
         scopes = [
             _Scope(
-                part.body.extract([part.output]),
-                [tensors[x] for x in (*part.body.input_tensors(), *part.body.weights())],
-                [tensors[part.output]],
+                part.body.extract(part.outputs),
+                [tensors[x] for x in part.operands],
+                [tensors[x] for x in part.outputs],
             )
             for part in parts
         ]

@@ -62,5 +62,5 @@ def _term(node: Node, operands: list[_Term]) -> _Term:
             f"{left.within(max(precedence, _SUM))} {sign} {right.within(precedence + 1)}", precedence
         )
     named = len(op.attributes) > 1
-    attributes = (f"{name}=" * named + attribute_text(value) for name, value in op.attributes.items())
+    attributes = (f"{name}=" * named + attribute_text(value) for name, value in op.stated_attributes.items())
     return _Term(f"{op.name}({', '.join([*(x.text for x in operands), *attributes])})")

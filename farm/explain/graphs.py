@@ -18,7 +18,7 @@ from farm.models.cache.summaries import outline
 from farm.models.storage.database import Database
 from farm.planner.planning import plan_graph
 from farm.planner.routines import Launched
-from farm.planner.split import Boundary
+from farm.planner.scopes import Boundary
 from farm.protocol.explanations import Explanation, Scope, Unexplainable
 from farm.protocol.messages import Entry, Request
 from farm.runtime.keys import ArtifactKey, runners

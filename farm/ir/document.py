@@ -2,6 +2,7 @@
 
 Tensors are numbered: inputs, then weights, then the result of each op. Symbols are `s0`, `s1`...
 in the order of `Graph.symbols`. Decoding trusts nothing: it infers every type again.
+An attribute that has its default is left out.
 The body of a control op is a document among its attributes, over the symbols of the outermost.
 """
 
@@ -25,6 +26,7 @@ from farm.ir.types import DType, TensorType
 Size = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 
 MAX_NESTING = 16  # bodies within bodies
+_NEWER = "if a newer Kernel Farm wrote this graph, upgrade the one that reads it"
 
 
 class _Record(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
@@ -96,7 +98,7 @@ def _document(graph: Graph, renamed: dict[Symbol, Symbol], labels: bool) -> Docu
         return TensorDesc(node.dtype, plain(node.shape), node.name if labels else "")
 
     def op(node: Node) -> OpDesc:
-        attributes = {name: plain(value) for name, value in node.op.attributes.items()}
+        attributes = {name: plain(value) for name, value in node.op.stated_attributes.items()}
         return OpDesc(node.op.name, [ids[x] for x in node.inputs], attributes, node.name if labels else "")
 
     return Document(
@@ -164,10 +166,13 @@ def _graph(document: Document, symbols: dict[str, Symbol], depth: int) -> Graph:
 
 def _op(desc: OpDesc, symbols: dict[str, Symbol], depth: int) -> Op:
     if desc.name not in Op.registry:
-        raise FarmError("unknown op")
-    types = _attribute_types(desc.name)
-    if desc.attr.keys() != types.keys():
-        raise FarmError(f"it has the attributes {sorted(desc.attr)}, and needs {sorted(types)}")
+        raise FarmError("unknown op", hint=_NEWER)
+    op: type = Op.registry[desc.name]
+    types = _attribute_types(op)
+    required = {name for name in types if not hasattr(op, name)}
+    if not required <= desc.attr.keys() <= types.keys():
+        hint = _NEWER if desc.attr.keys() - types.keys() else None
+        raise FarmError(f"it has the attributes {sorted(desc.attr)}, and needs {sorted(types)}", hint=hint)
 
     def typed(value: Any, annotation: Any) -> Any:
         if typing.get_origin(annotation) is tuple:
@@ -178,10 +183,10 @@ def _op(desc: OpDesc, symbols: dict[str, Symbol], depth: int) -> Op:
             return parse_dim(msgspec.convert(value, int | str), symbols)
         return msgspec.convert(value, annotation)
 
-    return Op.registry[desc.name](**{name: typed(desc.attr[name], types[name]) for name in types})
+    return Op.registry[desc.name](**{name: typed(value, types[name]) for name, value in desc.attr.items()})
 
 
 @cache
-def _attribute_types(name: str) -> dict[str, Any]:
-    hints = typing.get_type_hints(Op.registry[name], localns={"Dim": Dim, "Expr": Expr})
+def _attribute_types(op: type) -> dict[str, Any]:
+    hints = typing.get_type_hints(op, localns={"Dim": Dim, "Expr": Expr})
     return {name: hint for name, hint in hints.items() if typing.get_origin(hint) is not typing.ClassVar}

@@ -85,6 +85,10 @@ class Graph:
         # Within one expression s2 comes before s10, so that naming symbols by position keeps their order.
         return symbols_of(s for dim in dims for s in sorted(dim.symbols, key=lambda s: (len(s.name), s.name)))
 
+    def is_read_once(self, node: Node) -> bool:
+        """Whether a rewrite may change it for its one reader's sake."""
+        return len(self.readers[node]) == 1 and node not in self.output_set
+
     def reference_counts(self) -> Counter[Node]:
         """The operand slots that read each tensor, plus one if it is an output."""
         return Counter([*(x for node in self.nodes for x in node.inputs), *dict.fromkeys(self.outputs)])

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import Enum, auto
 from typing import Any, ClassVar, Self, TypeAlias, dataclass_transform
 
 from farm.errors import FarmError
+from farm.ir.alignment import Alignment
 from farm.ir.dims import Dim, Expr
 from farm.ir.types import DType, Shape, TensorType
 
@@ -32,7 +33,8 @@ class Op:
     """An operation with its attributes, which are a subclass's fields. Call it on nodes to apply it.
 
     A subclass that gives a `pattern` is registered under its name. A primitive has a `reference`;
-    a composite has an expander instead.
+    a composite has an expander instead. Names and attributes are stored, so a released op can only gain
+    attributes, each with a default.
     """
 
     registry: ClassVar[dict[str, type[Op]]] = {}
@@ -60,6 +62,16 @@ class Op:
     def attributes(self) -> dict[str, Any]:
         return vars(self)
 
+    @property
+    def stated_attributes(self) -> dict[str, Any]:
+        """Those that differ from their defaults. Keys have only these, so a new attribute changes no key."""
+        cls = type(self)
+        return {name: x for name, x in vars(self).items() if x != getattr(cls, name, dataclasses.MISSING)}
+
+    def align(self, operands: Sequence[TensorType]) -> Alignment | None:
+        """How the result's axes line up with the operands'. With None, no rewrite looks through the op."""
+        return Alignment.broadcast(operands) if self.pattern is Pattern.ELEMENTWISE else None
+
     def dims(self) -> Iterator[Expr]:
         """The symbolic dimensions among the attributes."""
         return _expressions(self.attributes.values())
@@ -82,7 +94,7 @@ class Op:
             raise
 
     def __repr__(self) -> str:
-        attributes = ", ".join(f"{name}={value}" for name, value in self.attributes.items())
+        attributes = ", ".join(f"{name}={value}" for name, value in self.stated_attributes.items())
         return f"{self.name}<{attributes}>" if attributes else self.name
 
 
@@ -132,6 +144,10 @@ class Node:
     def is_dynamic(self) -> bool:
         """Whether its shape or an operand's has a symbol. Every op allows that."""
         return any(isinstance(dim, Expr) for x in (self, *self.inputs) for dim in x.shape)
+
+    @property
+    def alignment(self) -> Alignment | None:
+        return self.op.align([x.type for x in self.inputs])
 
     def named(self, name: str) -> Node:
         return Node(self.op, self.inputs, self.type, name)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import StrEnum
+from enum import Enum, StrEnum, auto
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
@@ -20,46 +20,52 @@ MAX_RANK = 32
 MAX_BYTES = 1 << 46  # half of a Linux process's address space
 
 
+class Kind(Enum):
+    BOOL = auto()
+    SIGNED = auto()
+    UNSIGNED = auto()
+    FLOAT = auto()
+
+
 class DType(StrEnum):
-    BOOL = "bool"
-    INT8 = "int8"
-    INT16 = "int16"
-    INT32 = "int32"
-    INT64 = "int64"
-    UINT8 = "uint8"
-    UINT16 = "uint16"
-    UINT32 = "uint32"
-    UINT64 = "uint64"
-    FLOAT16 = "float16"
-    BFLOAT16 = "bfloat16"
-    FLOAT32 = "float32"
-    FLOAT64 = "float64"
+    """Each row has NumPy's name, the kind, the size in bytes, and any wider type that arithmetic uses."""
+
+    BOOL = "bool", Kind.BOOL, 1
+    INT8 = "int8", Kind.SIGNED, 1
+    INT16 = "int16", Kind.SIGNED, 2
+    INT32 = "int32", Kind.SIGNED, 4
+    INT64 = "int64", Kind.SIGNED, 8
+    UINT8 = "uint8", Kind.UNSIGNED, 1
+    UINT16 = "uint16", Kind.UNSIGNED, 2
+    UINT32 = "uint32", Kind.UNSIGNED, 4
+    UINT64 = "uint64", Kind.UNSIGNED, 8
+    FLOAT16 = "float16", Kind.FLOAT, 2, "float32"
+    BFLOAT16 = "bfloat16", Kind.FLOAT, 2, "float32"
+    FLOAT32 = "float32", Kind.FLOAT, 4
+    FLOAT64 = "float64", Kind.FLOAT, 8
+
+    size: int
+    is_float: bool
+    is_signed: bool  # true of the signed integers only
+    _computed: str
+
+    def __new__(cls, name: str, kind: Kind = Kind.BOOL, size: int = 0, computed: str = "") -> Self:
+        dtype = str.__new__(cls, name)
+        dtype._value_, dtype.size, dtype._computed = name, size, computed or name
+        dtype.is_float, dtype.is_signed = kind is Kind.FLOAT, kind is Kind.SIGNED
+        return dtype
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
-        if self is DType.BFLOAT16:
+        if self.value not in np.sctypeDict:
             import ml_dtypes  # noqa: F401 - teaches NumPy the name
         named: np.dtype[Any] = np.dtype(self.value)
         return named
 
     @cached_property
-    def size(self) -> int:
-        """Bytes per element."""
-        return 2 if self is DType.BFLOAT16 else self.numpy.itemsize
-
-    @cached_property
-    def is_float(self) -> bool:
-        return "float" in self.value
-
-    @cached_property
-    def is_signed(self) -> bool:
-        """True of the signed integers."""
-        return self.value.startswith("int")
-
-    @cached_property
     def computed(self) -> DType:
-        """The type that arithmetic is done in: the 16-bit floats are only for storage."""
-        return DType.FLOAT32 if self in (DType.FLOAT16, DType.BFLOAT16) else self
+        """The type that arithmetic is done in."""
+        return DType(self._computed)
 
 
 @dataclass(frozen=True)

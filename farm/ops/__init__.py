@@ -3,6 +3,7 @@
 from farm.ops.arithmetic import *
 from farm.ops.build import *
 from farm.ops.composites import *
+from farm.ops.contractions import *
 from farm.ops.control import *
 from farm.ops.device_layouts import *
 from farm.ops.elementwise import *

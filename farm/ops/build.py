@@ -48,6 +48,10 @@ def transpose(x: Node, permutation: Sequence[int]) -> Node:
     return x if list(permutation) == list(range(x.rank)) else Transpose(tuple(permutation))(x)
 
 
+def swap_last_axes(x: Node) -> Node:
+    return transpose(x, (*range(x.rank - 2), x.rank - 1, x.rank - 2))
+
+
 def broadcast(x: Node, shape: Sequence[Dim]) -> Node:
     return x if x.shape == tuple(shape) else Broadcast(tuple(shape))(x)
 

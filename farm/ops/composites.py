@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import ClassVar, TypeVar
 
 from farm.errors import FarmError
-from farm.ir import DType, Op, Pattern, Shape, TensorType, broadcast_shapes
+from farm.ir import Alignment, DType, Op, Pattern, Shape, TensorType, broadcast_shapes
 from farm.ir.types import equate
 from farm.ops.elementwise import FLOATS, NUMBERS, common_dtype
 from farm.ops.movement import check_axes
@@ -67,6 +67,10 @@ class Composite(Op):
         first, *rest = operands.values()
         return [first.with_shape(broadcast_shapes(first.shape, *(x.shape for x in rest)))]
 
+    def align(self, operands: Sequence[TensorType]) -> Alignment | None:
+        # Several operands may not broadcast: BiasAdd, for one, lays its vector along any axis.
+        return super().align(operands) if len(operands) == 1 else None
+
     def pick(self, results: Sequence[_Result]) -> _Result:
         return results[0]
 
@@ -75,6 +79,9 @@ class MultiOutput(Composite):
     """A node has one result, so each output is a node. What they have in common merges after expansion."""
 
     output: int
+
+    def align(self, operands: Sequence[TensorType]) -> Alignment | None:
+        return None
 
     def pick(self, results: Sequence[_Result]) -> _Result:
         if not 0 <= self.output < len(results):
@@ -161,6 +168,9 @@ class AlongAxes(Composite):
         check_axes(x, *self.axes)
         shape = broadcast_shapes(x.shape, *(other.shape for other in rest))
         check_shape(x, shape, f"{' and '.join(self.operands[1:])} do not broadcast to {x}")
+
+    def align(self, operands: Sequence[TensorType]) -> Alignment | None:
+        return Alignment.broadcast(operands, self.axes)
 
 
 class Softmax(AlongAxes, operands="x"): ...

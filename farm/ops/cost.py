@@ -8,7 +8,7 @@ from farm.ir.dims import total
 
 
 def flops(graph: Graph) -> Dim:
-    """Two for each product of a MatMul, and one for each element that any other arithmetic takes."""
+    """Two for each product of a contraction, and one for each element that any other arithmetic takes."""
     return total(map(_flops, graph.nodes))
 
 
@@ -18,9 +18,9 @@ def traffic(graph: Graph) -> Dim:
 
 
 def _flops(node: Node) -> Dim:
+    if isinstance(node.op, ops.Contraction):
+        return 2 * node.op.products([x.type for x in node.inputs])
     match node.op.pattern:
-        case Pattern.CONTRACTION:
-            return 2 * node.type.size * node.inputs[0].shape[-1]
         case Pattern.REDUCE:
             return node.inputs[0].type.size
         case Pattern.ELEMENTWISE | Pattern.OPAQUE:

@@ -1,29 +1,50 @@
-"""Memory layouts, as movement ops: a packed tensor is an ordinary one, read through a view."""
+"""The layout in which a MatMul reads its right operand at full speed: panels of a few columns.
+
+[[a, b, c],      Pack(2)     [[[a, b], [d, e]],     a panel's rows lie together, so the sum
+ [d, e, f]]    ---------->    [[c, 0], [f, 0]]]     reads memory in order
+"""
 
 from __future__ import annotations
 
-from farm.ir import Dim, Node
-from farm.ir.dims import ceil_divide
-from farm.ops.build import crop, pad, reshape
-from farm.ops.movement import Transpose
+import numpy as np
+
+from farm.errors import FarmError
+from farm.ir import Array, Dim, Op, Pattern, TensorType
+from farm.ir.dims import at_most, ceil_divide
+from farm.ops.leaves import static
 
 # One cache line of float32, and a whole number of vectors on every CPU: so they all share one packing.
 PANEL = 16
 
 
-def pack_columns(matrix: Node, width: int = PANEL) -> Node:
+class Pack(Op, pattern=Pattern.MOVEMENT):
     """`[..., K, N]` as panels `[..., ceil(N / width), K, width]`, padded with zeros."""
-    *outer, columns = matrix.shape
-    count = ceil_divide(columns, width)
-    padded = pad(matrix, (0,) * matrix.rank, (*(0 for _ in outer), count * width - columns))
-    return _swap_panels(reshape(padded, (*outer, count, width)))
+
+    width: int
+
+    def infer(self, matrix: TensorType) -> TensorType:
+        if matrix.rank < 2 or self.width < 1:
+            raise FarmError(f"{matrix} cannot be cut into panels of {self.width} columns")
+        *batch, rows, columns = matrix.shape
+        return matrix.with_shape((*batch, ceil_divide(columns, self.width), rows, self.width))
+
+    def reference(self, matrix: Array) -> Array:
+        padded = np.pad(matrix, [(0, 0)] * (matrix.ndim - 1) + [(0, -matrix.shape[-1] % self.width)])
+        panels = padded.reshape(*matrix.shape[:-1], padded.shape[-1] // self.width, self.width)
+        return panels.swapaxes(-2, -3)
 
 
-def unpack_columns(panels: Node, columns: Dim) -> Node:
-    """The matrix that `pack_columns` was given."""
-    *batch, count, rows, width = panels.shape
-    return crop(reshape(_swap_panels(panels), (*batch, rows, count * width)), (*batch, rows, columns))
+class Unpack(Op, pattern=Pattern.VIEW):
+    """The matrix that `Pack` was given, as a view of its panels."""
 
+    columns: Dim
 
-def _swap_panels(x: Node) -> Node:
-    return Transpose((*range(x.rank - 3), x.rank - 2, x.rank - 3, x.rank - 1))(x)
+    def infer(self, panels: TensorType) -> TensorType:
+        match panels.shape:
+            case (*batch, count, rows, int(width)) if width and at_most(self.columns, count * width):
+                return panels.with_shape((*batch, rows, self.columns))
+        raise FarmError(f"{panels} are not the panels of {self.columns} columns")
+
+    def reference(self, panels: Array) -> Array:
+        *batch, count, rows, width = panels.shape
+        return panels.swapaxes(-2, -3).reshape(*batch, rows, count * width)[..., : static(self.columns)[0]]

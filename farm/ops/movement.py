@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from enum import StrEnum
 
 import numpy as np
 
 from farm.errors import FarmError
-from farm.ir import Array, Dim, Op, Pattern, Shape, TensorType, broadcast_shapes
-from farm.ir.dims import at_most, total
+from farm.ir import Alignment, Array, Dim, Op, Pattern, Shape, TensorType, broadcast_shapes
+from farm.ir.dims import at_most, product, total
 from farm.ops.elementwise import INTEGERS, common_dtype
 from farm.ops.leaves import static
 
@@ -37,6 +38,14 @@ class Reshape(Op, pattern=Pattern.VIEW):
             raise FarmError(f"cannot reshape {x.size} elements to {list(self.shape)}")
         return result
 
+    def align(self, operands: Sequence[TensorType]) -> Alignment:
+        """An axis is kept if it has the same size, and as many elements before it."""
+        old, new = (
+            [(dim, product(x[:n])) for n, dim in enumerate(x)] for x in (operands[0].shape, self.shape)
+        )
+        kept = tuple(old.index(axis) if axis in old else None for axis in new)
+        return Alignment((kept,), tuple(n for n, source in enumerate(kept) if source is None), ("shape",))
+
     def reference(self, x: Array) -> Array:
         return x.reshape(static(*self.shape))
 
@@ -48,6 +57,9 @@ class Transpose(Op, pattern=Pattern.VIEW):
         if sorted(self.permutation) != list(range(x.rank)):
             raise FarmError(f"{list(self.permutation)} is not a permutation of the axes of {x}")
         return x.with_shape([x.shape[axis] for axis in self.permutation])
+
+    def align(self, operands: Sequence[TensorType]) -> Alignment:
+        return Alignment((self.permutation,))
 
     def reference(self, x: Array) -> Array:
         return x.transpose(self.permutation)
@@ -81,6 +93,11 @@ class Slice(Op, pattern=Pattern.VIEW):
                     raise FarmError(f"the slice reaches element {end} of an axis of {dim}")
         return x.with_shape(self.shape)
 
+    def align(self, operands: Sequence[TensorType]) -> Alignment:
+        cuts = enumerate(zip(self.starts, self.steps, self.shape, strict=True))
+        mixes = (axis for axis, cut in cuts if cut != (0, 1, operands[0].shape[axis]))
+        return Alignment.broadcast(operands, mixes, ("starts", "steps", "shape"))
+
     def reference(self, x: Array) -> Array:
         for axis, (start, count) in enumerate(zip(static(*self.starts), static(*self.shape), strict=True)):
             x = x.take(start + np.arange(count) * self.steps[axis], axis)
@@ -90,7 +107,7 @@ class Slice(Op, pattern=Pattern.VIEW):
 class Windows(Op, pattern=Pattern.VIEW):
     """Sliding windows: `axis` becomes two, (position, tap), reading `position * stride + tap * dilation`.
 
-    Convolution is a MatMul over this view, and pooling a reduction.
+    A pooling is a reduction over this view, and a convolution is lowered to a MatMul over it.
     """
 
     axis: int
@@ -123,6 +140,10 @@ class Pad(Op, pattern=Pattern.MOVEMENT):
             raise FarmError("padding needs a scalar to fill with, and widths that are not negative")
         return x.with_shape([total(parts) for parts in zip(self.before, x.shape, self.after, strict=True)])
 
+    def align(self, operands: Sequence[TensorType]) -> Alignment:
+        mixes = (axis for axis, widths in enumerate(zip(self.before, self.after, strict=True)) if any(widths))
+        return Alignment.broadcast(operands, mixes, ("before", "after"))
+
     def reference(self, x: Array, fill: Array) -> Array:
         widths = list(zip(static(*self.before), static(*self.after), strict=True))
         return np.pad(x, widths, constant_values=fill) if widths else x
@@ -139,6 +160,9 @@ class Concat(Op, pattern=Pattern.MOVEMENT):
             if (x.rank, x.shape[: self.axis], x.shape[self.axis + 1 :]) != (first.rank, before, after):
                 raise FarmError(f"{first} and {x} differ off axis {self.axis}")
         return first.with_shape((*before, total(x.shape[self.axis] for x in (first, *rest)), *after))
+
+    def align(self, operands: Sequence[TensorType]) -> Alignment:
+        return Alignment.broadcast(operands, [self.axis])
 
     def reference(self, *operands: Array) -> Array:
         return np.concatenate(operands, self.axis)
@@ -170,6 +194,12 @@ class Gather(Op, pattern=Pattern.MOVEMENT):
         if indices.dtype not in INTEGERS:
             raise FarmError(f"the indices are {indices.dtype}, not integers")
         return x.with_shape((*x.shape[: self.axis], *indices.shape, *x.shape[self.axis + 1 :]))
+
+    def align(self, operands: Sequence[TensorType]) -> Alignment | None:
+        x, indices = operands
+        return (
+            Alignment((tuple(range(x.rank)), (None,) * x.rank), (self.axis,)) if indices.rank == 1 else None
+        )
 
     def reference(self, x: Array, indices: Array) -> Array:
         size = x.shape[self.axis]

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import ClassVar
 
 import numpy as np
 
-from farm.errors import FarmError
-from farm.ir import Array, DType, Op, Pattern, TensorType, broadcast_shapes
-from farm.ir.types import equate
-from farm.ops.elementwise import NUMBERS, Add, Function, Maximum, Minimum, Mul, common_dtype
+from farm.ir import Alignment, Array, DType, Op, Pattern, TensorType
+from farm.ops.elementwise import Add, Function, Maximum, Minimum, Mul
 from farm.ops.movement import check_axes
 
 
@@ -25,6 +24,11 @@ class Reduction(Op):
         if self.keep_dims:
             return x.with_shape([1 if axis in self.axes else dim for axis, dim in enumerate(x.shape)])
         return x.with_shape([dim for axis, dim in enumerate(x.shape) if axis not in self.axes])
+
+    def align(self, operands: Sequence[TensorType]) -> Alignment:
+        if self.keep_dims:
+            return Alignment.broadcast(operands, self.axes)
+        return Alignment((tuple(axis for axis in range(operands[0].rank) if axis not in self.axes),))
 
 
 def identity(combine: Op, dtype: DType) -> float:
@@ -70,18 +74,3 @@ class ReduceMax(Fold, pattern=Pattern.REDUCE):
 
 class ReduceMin(Fold, pattern=Pattern.REDUCE):
     combine, ufunc = Minimum, np.minimum
-
-
-class MatMul(Op, pattern=Pattern.CONTRACTION):
-    """Over the last two axes of operands that have at least two; the others broadcast."""
-
-    def infer(self, a: TensorType, b: TensorType) -> TensorType:
-        dtype = common_dtype((a, b), NUMBERS)
-        if min(a.rank, b.rank) < 2:
-            raise FarmError("both operands need at least two axes")
-        equate(a.shape[-1], b.shape[-2], "the inner dimensions differ")
-        return TensorType(dtype, (*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]))
-
-    def reference(self, a: Array, b: Array) -> Array:
-        wide = DType(a.dtype.name).computed.numpy
-        return np.asarray(np.ascontiguousarray(a, wide) @ np.ascontiguousarray(b, wide)).astype(a.dtype)

@@ -58,7 +58,7 @@ class Scatter(Op, pattern=Pattern.OPAQUE):
     out_of_range: OutOfRange
 
     def infer(self, x: TensorType, indices: TensorType, updates: TensorType) -> TensorType:
-        self.combine.check(common_dtype((x, updates), _WIDE))
+        self.combine.check(common_dtype((x, updates), _WIDE if self.combine.function else ANY))
         if indices.dtype not in INTEGERS or indices.rank != 1:
             raise FarmError(f"the indices are {indices}, not a vector of integers")
         if not x.rank or updates.shape != (*indices.shape, *x.shape[1:]):
@@ -81,5 +81,5 @@ def scan(x: Node, axis: int, combine: Combine) -> Node:
 
 def scatter(x: Node, indices: Node, updates: Node, combine: Combine, out_of_range: OutOfRange) -> Node:
     common_dtype((x.type, updates.type))
-    wide = x.dtype.computed
+    wide = x.dtype.computed if combine.function else x.dtype
     return cast(Scatter(combine, out_of_range)(cast(x, wide), indices, cast(updates, wide)), x.dtype)

@@ -8,11 +8,11 @@ from typing import NamedTuple
 from farm.errors import FarmError
 from farm.ir import Dim, Node, Operand
 from farm.ir.dims import ceil_divide, maximum, product
-from farm.ir.types import equate
 from farm.ops.build import cast, crop, pad, reshape, transpose, widen
+from farm.ops.contractions import Conv, MatMul, group_size
 from farm.ops.indexing import cut
 from farm.ops.movement import Windows
-from farm.ops.reductions import MatMul, ReduceSum, Reduction
+from farm.ops.reductions import ReduceSum, Reduction
 
 
 class Window(NamedTuple):
@@ -61,14 +61,16 @@ def channels_first(x: Node) -> Node:
 
 
 def convolve(x: Node, filters: Node, windows: Sequence[Window], groups: int = 1) -> Node:
-    """`[batch, *space, in]` and `[out, *window, in / groups]` give `[batch, *positions, out]`.
+    """A `Conv`, with the windows' padding before it."""
+    _, strides, dilations, before, after = zip(*windows, strict=True)
+    return Conv(strides, dilations, groups)(pad(x, (0, *before, 0), (0, *after, 0)), filters)
 
-    Nothing is flipped.
-    """
-    count, *sizes, width = filters.shape
-    equate(x.shape[-1], width * groups, "the channels of the data and of the filters differ")
+
+def convolve_by_patches(op: Conv, x: Node, filters: Node) -> Node:
+    """A `Conv` in primitives: the filters times a view of the image that has a row for each window."""
+    (count, *sizes, width), groups = filters.shape, op.groups
     each, depth = group_size(count, groups), product(sizes) * width
-    slid = slide(x, 1, windows)
+    slid = slide(x, 1, list(map(Window, sizes, op.strides, op.dilations)))
     last, places = slid.rank - 1, (x.shape[0], *slid.shape[1:-1:2])
     patches = transpose(slid, [0, *range(1, last, 2), *range(2, last, 2), last])
     if groups == 1:
@@ -128,9 +130,3 @@ def _phases(filters: Node, axis: int, window: Window) -> Node:
 def _pad_axis(x: Node, axis: int, before: Dim, after: Dim) -> Node:
     before_all, after_all = ([width * (n == axis) for n in range(x.rank)] for width in (before, after))
     return pad(x, before_all, after_all)
-
-
-def group_size(channels: Dim, groups: int) -> Dim:
-    if groups < 1 or channels // groups * groups != channels:
-        raise FarmError(f"{channels} channels do not divide into {groups} groups")
-    return channels // groups

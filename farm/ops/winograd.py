@@ -7,17 +7,19 @@ multiplying, which over many tiles and channels is one MatMul for each point. In
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.polynomial import polynomial
 
 from farm.errors import FarmError
-from farm.ir import Array, DType, Node, Op, Pattern, TensorType
-from farm.ir.dims import ceil_divide
+from farm.ir import Array, Dim, DType, Node, Op, Pattern, Shape, TensorType
+from farm.ir.dims import ceil_divide, product
+from farm.ir.types import equate
 from farm.ops.build import crop, pad, reshape, transpose
+from farm.ops.contractions import Contraction, MatMul
 from farm.ops.elementwise import common_dtype
-from farm.ops.movement import Windows, check_axes
-from farm.ops.reductions import MatMul
+from farm.ops.movement import Pad, Windows, check_axes
 
 Matrix = tuple[tuple[float, ...], ...]
 
@@ -64,17 +66,49 @@ def _matrices(tile: int) -> list[Matrix]:
     return [tuple(map(tuple, matrix.tolist())) for matrix in matrices]
 
 
-def convolve_by_tiles(x: Node, filters: Node, tile: int) -> Node:
-    """`[batch, height, width, in]`, already padded, and `[3, 3, in, out]`, with a stride of 1."""
-    for_data, for_filter, for_results = _matrices(tile)
+class Winograd(Contraction, pattern=Pattern.CONTRACTION):
+    """A 3x3 `Conv` with a stride of 1, of `[batch, height, width, in]` and the result of `transform_filters`.
+
+    It pads the image with zeros itself, since the transform of the tiles copies the image anyway.
+    """
+
+    tile: int
+    before: Shape
+    after: Shape
+
+    def infer(self, x: TensorType, filters: TensorType) -> TensorType:
+        common_dtype((x, filters), frozenset({DType.FLOAT32}))
+        if self.tile not in TILES or x.rank != 4 or filters.shape[:-2] != ((self.tile + TAPS - 1) ** 2,):
+            raise FarmError(f"{filters} are not filters for tiles of {self.tile} over {x}")
+        batch, height, width, channels = Pad(self.before, self.after).infer(x, x.with_shape(())).shape
+        equate(channels, filters.shape[1], "the channels of the data and of the filters differ")
+        return x.with_shape((batch, height - (TAPS - 1), width - (TAPS - 1), filters.shape[2]))
+
+    def products(self, operands: Sequence[TensorType]) -> Dim:
+        batch, *space, _ = self.infer(*operands).shape
+        return batch * product(ceil_divide(size, self.tile) for size in space) * operands[1].size
+
+    def is_dense(self, operands: Sequence[TensorType]) -> bool:
+        return True
+
+
+def transform_filters(filters: Node, tile: int) -> Node:
+    """A `Conv`'s filters `[out, 3, 3, in]` as a matrix for each point: `[points, in, out]`."""
+    transformed = Transform((0, 1), _matrices(tile)[1])(transpose(filters, (1, 2, 3, 0)))
+    return reshape(transformed, (product(transformed.shape[:2]), *transformed.shape[2:]))
+
+
+def convolve_by_tiles(op: Winograd, x: Node, filters: Node) -> Node:
+    """A `Winograd` in primitives."""
+    x, tile = pad(x, op.before, op.after), op.tile
+    for_data, _, for_results = _matrices(tile)
     (batch, *space, channels), count, side = x.shape, filters.shape[-1], len(for_data)
     sizes = [size - (TAPS - 1) for size in space]
     down, across = (ceil_divide(size, tile) for size in sizes)
     x = pad(x, (0, 0, 0, 0), (0, down * tile - sizes[0], across * tile - sizes[1], 0))
     tiles = transpose(Windows(3, side, tile, 1)(Windows(1, side, tile, 1)(x)), (2, 4, 0, 1, 3, 5))
     left = reshape(Transform((0, 1), for_data)(tiles), (side * side, batch * down * across, channels))
-    right = reshape(Transform((0, 1), for_filter)(filters), (side * side, channels, count))
-    products = reshape(transpose(MatMul()(left, right), (1, 0, 2)), (left.shape[1], side, side, count))
+    products = reshape(transpose(MatMul()(left, filters), (1, 0, 2)), (left.shape[1], side, side, count))
     y = reshape(Transform((1, 2), for_results)(products), (batch, down, across, tile, tile, count))
     y = transpose(y, (0, 1, 3, 2, 4, 5))
     return crop(reshape(y, (batch, down * tile, across * tile, count)), (batch, *sizes, count))

@@ -1,12 +1,14 @@
-"""Finding the convolutions that Winograd's method makes cheaper."""
+"""Choosing each convolution's method: a MatMul over its patches, or Winograd's where that is cheaper."""
 
 from __future__ import annotations
 
 from collections.abc import Container
 
 from farm import ops
-from farm.ir import DType, Graph, Node
+from farm.ir import DType, Graph, Node, Shape
 from farm.ir.dims import ceil_divide, typical
+from farm.planner.names import named_after
+from farm.planner.transposes import on_transposed
 
 # What else a convolution costs, in multiplications.
 TRANSFORMED_ELEMENT = 40
@@ -14,44 +16,45 @@ FETCHED_WEIGHT = 12  # from memory, which the multiplications hide when there ar
 WORTHWHILE = 0.8  # of the plain method's cost, since the weights grow
 
 
-def use_winograd(graph: Graph, constants: Container[Node]) -> Graph:
+def lower_convolutions(graph: Graph, constants: Container[Node]) -> Graph:
     def rule(old: Node, node: Node) -> Node:
-        if not isinstance(old.op, ops.MatMul) or old in constants or old.inputs[1] not in constants:
+        if not isinstance(node.op, ops.Conv):
             return node
-        image, matrix = _image(node.inputs[0]), node.inputs[1]
-        if image is None or matrix.rank != 2 or node.dtype is not DType.FLOAT32:
-            return node
-        filters = ops.reshape(matrix, (ops.TAPS, ops.TAPS, image.shape[-1], matrix.shape[-1]))
-        tile = min(ops.TILES, key=lambda tile: _cost(image, filters, tile))
-        if _cost(image, filters, tile) >= WORTHWHILE * _cost(image, filters, 1):
-            return node
-        return ops.Reshape(node.shape)(ops.convolve_by_tiles(image, filters, tile), name=node.name)
+        image, filters = _padded_last(node.inputs[0]), node.inputs[1]
+        # Transforming the filters pays only if it is done once.
+        tile = _best_tile(node) if old.inputs[1] in constants and old not in constants else 1
+        if tile == 1:
+            return named_after(node.name, ops.convolve_by_patches(node.op, image, filters), [image, filters])
+        before: Shape = (0,) * image.rank
+        after = before
+        match image:
+            case Node(op=ops.Pad() as pad, inputs=(x, Node(op=ops.Constant(text="0.0")))):
+                image, before, after = x, pad.before, pad.after
+        return ops.Winograd(tile, before, after)(image, ops.transform_filters(filters, tile), name=node.name)
 
     return graph.rewrite(rule)
 
 
-def _image(patches: Node) -> Node | None:
-    """The padded, channels-last image, if each row of `patches` is one of its dense 3x3 windows."""
-    views = (
-        ops.Transpose((0, 1, 3, 2, 4, 5)),
-        ops.Windows(3, ops.TAPS, 1, 1),
-        ops.Windows(1, ops.TAPS, 1, 1),
-    )
-    if not isinstance(patches.op, ops.Reshape) or patches.rank != 2:
-        return None
-    node = patches.inputs[0]
-    for view in views:
-        if node.op != view:
-            return None
-        node = node.inputs[0]
-    return node if patches.shape[1] == ops.TAPS**2 * node.shape[-1] else None
+def _padded_last(image: Node) -> Node:
+    """A model may pad an image itself, channels first. That is the same as a `Conv`'s own padding."""
+    match image:
+        case Node(op=ops.Transpose(permutation=order), inputs=(Node(op=ops.Pad()) as padded,)):
+            return on_transposed(padded, order)
+    return image
 
 
-def _cost(image: Node, filters: Node, tile: int) -> int:
-    """A tile of 1 is the plain method."""
-    batch, height, width, _ = image.shape
-    channels, count = map(typical, filters.shape[2:])
-    down, across = (typical(ceil_divide(size - (ops.TAPS - 1), tile)) for size in (height, width))
-    tiles, points = typical(batch) * down * across, (tile + ops.TAPS - 1) ** 2
+def _best_tile(node: Node) -> int:
+    """The side of Winograd's tiles, or 1 for the plain method."""
+    is_plain = node.op == ops.Conv((1, 1), (1, 1), 1) and node.inputs[1].shape[1:3] == (ops.TAPS, ops.TAPS)
+    if not is_plain or node.dtype is not DType.FLOAT32:
+        return 1
+    tile = min(ops.TILES, key=lambda tile: _cost(node, tile))
+    return tile if _cost(node, tile) < WORTHWHILE * _cost(node, 1) else 1
+
+
+def _cost(node: Node, tile: int) -> int:
+    batch, height, width, _ = node.shape
+    channels, count = typical(node.inputs[0].shape[-1]), typical(node.shape[-1])
+    tiles = typical(batch) * typical(ceil_divide(height, tile)) * typical(ceil_divide(width, tile))
     transforms = 0 if tile == 1 else tiles * (channels + count) * TRANSFORMED_ELEMENT
-    return points * (max(tiles, FETCHED_WEIGHT) * channels * count + transforms)
+    return (tile + ops.TAPS - 1) ** 2 * (max(tiles, FETCHED_WEIGHT) * channels * count + transforms)

@@ -9,10 +9,9 @@ from farm.ir import Graph, Node, Pattern, Symbol
 from farm.ir.collector import uncollected
 from farm.ir.dims import as_multiple, symbols_of
 from farm.ops.simplify import simplify
+from farm.planner.rewrites import rewrite
 from farm.planner.routines import Launched, Writer
-from farm.planner.slices import narrow
-from farm.planner.split import Boundary
-from farm.planner.weights import hoist_constants, prepare_constants
+from farm.planner.scopes import Boundary
 from farm.runtime.plan import Buffer, Plan, Result, Space, StoredWeight
 
 
@@ -25,10 +24,7 @@ def plan_graph(
     fuse: bool = True,
     observe: Callable[[Launched], None] | None = None,
 ) -> tuple[Plan, dict[str, bytes]]:
-    """The plan, and the canonical document of each scope that it launches, by hash.
-
-    A graph that writes over its inputs is always one scope: only a kernel orders such reads and writes.
-    """
+    """The plan, and the canonical document of each scope that it launches, by hash."""
     _check_weights(graph)
     scopes: dict[str, bytes] = {}
     given = {found[0] for node in graph.inputs for dim in node.shape if (found := as_multiple(dim))}
@@ -37,15 +33,14 @@ def plan_graph(
     inputs = tuple(map(writer.tensor, graph.inputs))
     results = _result_buffers(graph, writer)
     graph = simplify(graph)
-    if one_scope or graph.aliases:
+    if one_scope:
         if any(node.op.pattern is Pattern.CONTROL for node in graph.nodes):
             raise FarmError("a graph that must be one kernel cannot have control flow")
         stored = list(graph.weights)
         if graph.outputs:
             writer.launch(graph, _parameter_buffers(graph), results, Boundary.WHOLE)
     else:
-        rewritten, packed = prepare_constants(narrow(graph))
-        remainder, stored = hoist_constants(rewritten, packed)
+        remainder, stored = rewrite(graph)
         writer.in_scopes(remainder, _parameter_buffers(remainder), results)
     init = Graph((), tuple(node for node in stored if node not in graph.weight_set), graph.weights)
     weights, prepared = _parameter_buffers(init), _buffers(Space.OUTPUT, init.outputs)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 
 from farm import ops
 from farm.errors import FarmError
-from farm.ir import Dim, Graph, Node, Parameter, Pattern, Symbol, document, parameter
+from farm.ir import Dim, Graph, Node, Symbol, document
 from farm.ir.canonical import canonicalise
 from farm.ir.dim_text import dim_text
 from farm.ir.dims import substitute, symbols_of
@@ -16,8 +16,10 @@ from farm.ir.node import Part
 from farm.ops.cost import flops, traffic
 from farm.planner.arena import assign_slots
 from farm.planner.link import bind
+from farm.planner.names import names_in
 from farm.planner.polymorphism import generalise
-from farm.planner.split import Boundary, split
+from farm.planner.scopes import Boundary
+from farm.planner.steps import Step, copy_of, make_steps
 from farm.runtime.plan import (
     Assign,
     Buffer,
@@ -37,16 +39,6 @@ from farm.runtime.plan import (
 
 
 @dataclass(frozen=True)
-class _Step:
-    """A scope or a control op, and the tensors in whose memory its operands and its results lie."""
-
-    work: Graph | Node
-    reads: Sequence[Node]
-    written: Sequence[Node]
-    reason: Boundary
-
-
-@dataclass(frozen=True)
 class Launched:
     """What a plan leaves out about a launch."""
 
@@ -57,47 +49,14 @@ class Launched:
     runs_once: bool
 
 
-def _copy(tensor: Node) -> Graph:
-    flat = parameter(tensor.type.with_shape([tensor.type.size]))
-    return Graph((flat,), (flat,))
-
-
-def _names(scope: Graph) -> tuple[str, ...]:
-    named = [node for node in scope.nodes if node.name]
-    # Views and leaves do no work, and are repeated in every scope that reads them.
-    nodes = [node for node in named if node.op.pattern not in (Pattern.VIEW, Pattern.LEAF)] or named
-    # A run's errors come from indices, so the nodes that take them are named first.
-    nodes.sort(key=lambda node: not isinstance(node.op, ops.Gather | ops.Scatter))
-    return tuple(dict.fromkeys(node.name for node in nodes))
-
-
-def _steps(graph: Graph, outputs: Sequence[Buffer], fuse: bool) -> tuple[list[_Step], dict[Node, Buffer]]:
-    """What to do, and which tensors are written to `outputs`."""
-    steps = []
-    owners: dict[Node, Node] = {}  # a reshape shares its operand's memory
-    results: dict[Node, list[Node]] = {}
-    for scope in split(graph, fuse=fuse):
-        node = scope.output
-        if isinstance(node.op, Part):
-            owners[node] = results[node.inputs[0]][node.op.index]
-        elif node.op.pattern is Pattern.CONTROL:
-            results[node] = ops.parts(node)
-            steps.append(_Step(node, [owners.get(x, x) for x in node.inputs], results[node], scope.reason))
-        else:
-            reads = [owners.get(x, x) for x in (*scope.body.input_tensors(), *scope.body.weights())]
-            if all(isinstance(x.op, ops.Reshape) for x in scope.body.nodes):
-                owners[node] = reads[0]
-            else:
-                steps.append(_Step(scope.body.extract([node]), reads, [node], scope.reason))
-    placed: dict[Node, Buffer] = {}
-    for output, buffer in zip(graph.outputs, outputs, strict=True):
-        tensor = owners.get(output, output)
-        if tensor in placed or isinstance(tensor.op, Parameter | Part):  # it lies elsewhere already
-            copy = _copy(output)
-            steps.append(_Step(copy, [tensor], copy.outputs, Boundary.COPY))
-            tensor = copy.outputs[0]
-        placed[tensor] = buffer
-    return steps, placed
+def _with_aliases(scope: Graph, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> Graph:
+    """A kernel must know which of its outputs lie over its inputs."""
+    aliases = {n: inputs.index(buffer) for n, buffer in enumerate(outputs) if buffer in inputs}
+    shaped = (
+        ops.reshape(x, scope.inputs[aliases[n]].shape) if n in aliases else x
+        for n, x in enumerate(scope.outputs)
+    )
+    return replace(scope, outputs=tuple(shaped), aliases=tuple(aliases.items())) if aliases else scope
 
 
 class Writer:
@@ -148,21 +107,21 @@ class Writer:
                 self._emit(Reserve(buffer, self._dim(node.type.bytes)))
         costs = self._dims([flops(scope), traffic(scope)])
         dims = self._dims(sizes.get(symbol, symbol) for symbol in general.symbols)
-        launch = Launch(key, tuple(inputs), tuple(outputs), dims, _names(scope), *costs)
+        launch = Launch(key, tuple(inputs), tuple(outputs), dims, names_in(scope), *costs)
         self._emit(launch := bind(launch, key, binding))
         if self._observe:
             operands = [scope.parameters[n] for n in binding.inputs]
             self._observe(Launched(launch, scope, operands, reason, self._runs_once))
 
     def in_scopes(self, graph: Graph, parameters: Sequence[Buffer], outputs: Sequence[Buffer]) -> None:
-        steps, buffers = _steps(graph, outputs, self._fuse)
+        steps, buffers = make_steps(graph, outputs, self._fuse)
         buffers |= zip(graph.parameters, parameters, strict=True)
         buffers |= self._place(steps, buffers)
         for step in steps:
             reads, written = ([buffers[x] for x in tensors] for tensors in (step.reads, step.written))
             match step.work:
                 case Graph() as scope:
-                    self.launch(scope, reads, written, step.reason)
+                    self.launch(_with_aliases(scope, reads, written), reads, written, step.reason)
                 case Node(op=ops.Match(dim=dim)) as node:
                     self._match(node, dim, reads[0])
                 case Node(op=ops.Switch() as switch) as node:
@@ -170,7 +129,7 @@ class Writer:
                 case Node(op=ops.Loop() as loop) as node:
                     self._loop(node, loop, reads, written)
 
-    def _place(self, steps: Sequence[_Step], placed: Collection[Node]) -> dict[Node, Buffer]:
+    def _place(self, steps: Sequence[Step], placed: Collection[Node]) -> dict[Node, Buffer]:
         """The arena is laid out before the run, so what a control op gives or sizes goes in a cell."""
         uses = [(step.reads, step.written) for step in steps]
         unplaced = [x for step in steps for x in step.written if x not in placed]
@@ -209,7 +168,7 @@ class Writer:
         shapes = [x.shape for x in body.inputs[:carried]]
         outside = set(self._known)
         for x, source, cell in zip(node.inputs, reads, state, strict=False):
-            self.launch(_copy(x), [source], [cell], Boundary.COPY)
+            self.launch(copy_of(x), [source], [cell], Boundary.COPY)
         starts = ops.paired_dims(shapes, node.inputs[:carried])
         self._unify(node, [*((length, 0) for length in op.lengths), *starts], outside)
         after = set(self._known)

@@ -1,17 +1,19 @@
-"""Computing only the part of a tensor that is read, by moving each slice up towards the inputs.
+"""If only a slice of a result is used, only that slice is computed: slices move up towards the inputs.
+
+    Slice(Relu(MatMul(x, w)), row 0)    becomes    Relu(MatMul(Slice(x, row 0), w))
 
 A classifier reads one token of its last layer, so most of that layer need not run.
 """
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from farm import ops
 from farm.ir import Dim, Graph, Node, Shape
-from farm.ir.dims import at_most, product, symbols_of, typical
+from farm.ir.dims import at_most, symbols_of, typical
 from farm.ops.simplify import simplify
-from farm.planner.transposes import is_pointwise
 
 MIN_SAVING = 2  # narrowed nodes need kernels of their own, which a thin border would not repay
 
@@ -40,7 +42,7 @@ def narrow(graph: Graph) -> Graph:
             for n, (x, read) in enumerate(zip(old.inputs, _reads(old, part), strict=True)):
                 if read and x not in parts:
                     operands[n] = read.of(operands[n])
-            op = ops.Reshape(part.shape(old.shape)) if isinstance(op, ops.Reshape) else op
+            op = replace(op, shape=part.shape(old.shape)) if isinstance(op, ops.Reshape | ops.Slice) else op
         elif isinstance(op, ops.Slice) and (part := parts.get(old.inputs[0])):
             op = ops.Slice(_with(op.starts, part.axis, 0), op.steps, op.shape)
         else:
@@ -60,11 +62,11 @@ def _parts(graph: Graph) -> dict[Node, _Part]:
     wanted: dict[Node, _Part | None] = dict.fromkeys(graph.roots)
     parts = {}
     for node in reversed(graph.nodes):
-        part = wanted.get(node)
-        if part and any(reads := _reads(node, part)):
+        part, own = wanted.get(node), _sliced(node)
+        if part and not own and any(reads := _reads(node, part)):
             parts[node] = part
         else:
-            reads = [_sliced(node)] * len(node.inputs)
+            reads = [own] * len(node.inputs)
         for x, read in zip(node.inputs, reads, strict=True):
             wanted[x] = read if wanted.get(x, read) == read else None
     return parts
@@ -86,26 +88,14 @@ def _sliced(node: Node) -> _Part | None:
 
 def _reads(node: Node, part: _Part) -> list[_Part | None]:
     """What this part of a node needs of each operand. None is all of it."""
-    axis, back = part.axis, part.axis - node.rank
-    lined_up = [
-        part._replace(axis=x.rank + back) if x.rank + back >= 0 and x.shape[back] != 1 else None
-        for x in node.inputs
+    alignment = node.alignment
+    if alignment is None or part.axis in alignment.mixes:
+        return [None] * len(node.inputs)
+    sources = (axes[part.axis] for axes in alignment.operands)
+    return [
+        None if axis is None or x.shape[axis] == 1 else part._replace(axis=axis)
+        for x, axis in zip(node.inputs, sources, strict=True)
     ]
-    match node.op:
-        case ops.MatMul():
-            return [None if back == -1 else lined_up[0], None if back == -2 else lined_up[1]]
-        case ops.Transpose(permutation=permutation):
-            return [part._replace(axis=permutation[axis])]
-        case ops.Reshape():
-            shape, before = node.inputs[0].shape, product(node.shape[:axis])
-            kept = (
-                n for n, dim in enumerate(shape) if (dim, product(shape[:n])) == (node.shape[axis], before)
-            )
-            return [next((part._replace(axis=n) for n in kept), None)]
-        case ops.Softmax() | ops.LogSoftmax() | ops.LayerNorm() | ops.Reduction(keep_dims=True):
-            if axis not in node.op.axes:
-                return lined_up
-    return lined_up if is_pointwise(node) else [None] * len(node.inputs)
 
 
 def _with(values: Shape, axis: int, value: Dim) -> Shape:

@@ -1,45 +1,26 @@
 """Splitting a graph into fusion scopes.
 
-One pass from the outputs back puts each node in the scope of its readers, or starts a scope with it.
-A scope has one output, so scopes cannot form a cycle. The compiler takes any scope: these rules only
-keep kernels small, and alike from layer to layer so that few are built.
+One pass from the outputs back puts each node in the scope of its readers, or starts a scope with it. In
+
+    h = LayerNorm(x);  y = Relu(MatMul(h, w) + b) + h
+
+the MatMul takes its epilogue up to `y`, and `h` ends a scope because a dense MatMul reads it many times.
+Such scopes have one output each, so they cannot form a cycle. `merging` then joins those that go through the
+same data. The compiler takes any scope: these rules only keep kernels small, and alike from layer to layer
+so that few are built.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from enum import StrEnum
 
 from farm import ops
 from farm.ir import Graph, Node, Pattern, topological_order
 from farm.ir.subgraph import Subgraph
+from farm.planner.merging import merge_scopes
+from farm.planner.scopes import MAX_NODES, Boundary, Scope
 
-MAX_NODES = 100
 MAX_REPEATED_VIEWS = 16  # in a row
-
-
-class Boundary(StrEnum):
-    """Why a node's result is written to memory, and so ends a scope."""
-
-    OUTPUT = "it is an output of the graph"
-    CONTROL = "it is a control op, or one reads it"
-    UNFUSED = "fusion is off"
-    SHARED = "several scopes read it"
-    DENSE_OPERAND = "a dense MatMul reads each of its elements many times"
-    EPILOGUE_REDUCED = "a reduction or contraction reads this MatMul's result"
-    SECOND_DENSE = "the scope that reads it already has a dense MatMul"
-    TRANSFORMED = "it is the input of a convolution by Winograd's method"
-    FULL = "the scope that reads it is full"
-    LONG_VIEW = "it ends a chain of views too long to repeat"
-    WHOLE = "the input is one kernel"
-    COPY = "it copies a tensor that lies elsewhere"
-
-
-@dataclass(frozen=True)
-class Scope:
-    output: Node
-    body: Subgraph
-    reason: Boundary
 
 
 @dataclass
@@ -49,7 +30,6 @@ class _Growing:
     size: int = 0
     has_epilogue: bool = False
     has_dense: bool = False
-    transforms: int = 0
 
 
 @dataclass(frozen=True)
@@ -69,7 +49,7 @@ class _Use:
 
 
 def _is_dense(node: Node) -> bool:
-    return isinstance(node.op, ops.MatMul) and node.inputs[1].rank == 2
+    return isinstance(node.op, ops.Contraction) and node.op.is_dense([x.type for x in node.inputs])
 
 
 def _epilogue_ends(graph: Graph) -> set[Node]:
@@ -122,8 +102,6 @@ def _boundaries(graph: Graph, fuse: bool) -> dict[Node, Boundary]:
             return Boundary.EPILOGUE_REDUCED
         if (node in epilogue_ends and use.scope.has_epilogue) or (_is_dense(node) and use.scope.has_dense):
             return Boundary.SECOND_DENSE
-        if use.scope.transforms >= 2 and not isinstance(node.op, ops.Pad):
-            return Boundary.TRANSFORMED
         return Boundary.FULL if use.scope.size >= MAX_NODES else None
 
     boundaries = {}
@@ -136,7 +114,6 @@ def _boundaries(graph: Graph, fuse: bool) -> dict[Node, Boundary]:
             use.scope.size += 1
             use.scope.has_epilogue |= node in epilogue_ends
             use.scope.has_dense |= dense
-            use.scope.transforms += isinstance(node.op, ops.Transform)
         reduces = node.op.pattern in (Pattern.REDUCE, Pattern.CONTRACTION)
         onward = _Use(use.scope, use.through_dense or dense, use.through_reduction or reduces)
         for x in node.inputs:
@@ -148,7 +125,8 @@ def split(graph: Graph, *, fuse: bool = True) -> list[Scope]:
     """The scopes, in an order to run them in. Views and leaves are repeated in each that reads them."""
     boundaries = _boundaries(graph, fuse)
     in_memory = {*graph.parameters, *(node for node in boundaries if node.inputs)}
-    return [
-        Scope(node, Subgraph(graph, [*topological_order(node.inputs, in_memory), node]), reason)
+    scopes = [
+        Scope((node,), Subgraph(graph, [*topological_order(node.inputs, in_memory), node]), reason)
         for node, reason in reversed(boundaries.items())
     ]
+    return merge_scopes(graph, scopes) if fuse else scopes

@@ -16,6 +16,7 @@ _INCIDENTAL = {
     "Broadcast",
     "Slice",
     "Windows",
+    "Unpack",
     "Constant",
     "DimValue",
     "Iota",

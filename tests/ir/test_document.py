@@ -5,7 +5,8 @@ import pytest
 
 from farm import ops
 from farm.errors import FarmError
-from farm.ir import DType, Graph, Node, Symbol, TensorType, document, parameter
+from farm.ir import DType, Graph, Node, Op, Pattern, Symbol, TensorType, document, parameter
+from farm.ir.canonical import canonicalise
 from tests.random_graphs import random_graph, static_primitives
 
 VECTOR = TensorType(DType.FLOAT32, (4,))
@@ -71,3 +72,24 @@ def test_verifier_checks_parameters_and_types():
         Graph((x, x), (x,)).verify()
     with pytest.raises(FarmError, match=r"typed float32\[5\], but Neg gives float32\[4\]"):
         Graph((x,), (Node(ops.Neg, (x,), VECTOR.with_shape([5])),)).verify()
+
+
+def test_a_new_attribute_with_a_default_changes_no_key(monkeypatch):
+    def stored(matmul):
+        a, b = (parameter(TensorType(DType.FLOAT32, (4, 4))) for _ in "ab")
+        graph = Graph((a, b), (matmul(a, b), ops.Exp(matmul(b, a)), matmul(a, a) + b))
+        return document.encode(canonicalise(graph)[0])
+
+    old = stored(ops.MatMul())
+    monkeypatch.setitem(Op.registry, "MatMul", ops.MatMul)  # to be put back
+
+    class MatMul(ops.MatMul, pattern=Pattern.CONTRACTION):
+        saturates: bool = False
+
+    assert stored(MatMul()) == old
+    assert document.encode(document.decode(old)[0]) == old
+    new = stored(MatMul(saturates=True))
+    assert MatMul(True) in {node.op for node in document.decode(new)[0].nodes}
+    monkeypatch.undo()
+    with pytest.raises(FarmError, match=r"(?s)saturates.*upgrade"):
+        document.decode(new)

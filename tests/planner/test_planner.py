@@ -2,26 +2,20 @@ import pytest
 
 from farm import ops
 from farm.errors import FarmError
-from farm.ir import DType, Graph, Symbol, TensorType, document, parameter
+from farm.ir import Graph, Symbol, document
 from farm.planner.planning import plan_graph
-from farm.planner.split import MAX_NODES, Boundary, split
+from farm.planner.scopes import MAX_NODES, Boundary
+from farm.planner.split import split
 from farm.runtime.plan import Buffer, Space
 from farm.workers.verify.tolerance import compare
+from tests.planner.graphs import planned, tensor
 from tests.planner.interpreter import interpret, linked
 from tests.random_graphs import random_graph, static_primitives, symbol_values
 
 
-def tensor(*shape):
-    return parameter(TensorType(DType.FLOAT32, shape))
-
-
-def planned(graph):
-    return plan_graph(graph, graph.symbols, one_scope=False)
-
-
 @pytest.mark.parametrize("seed", range(150))
 def test_plans_give_the_reference(seed):
-    graph, arrays = random_graph(seed, symbolic=seed % 2, weights=True, aliases=seed % 7 == 0)
+    graph, arrays = random_graph(seed, symbolic=seed % 2, weights=True, aliases=seed % 4 < 2)
     decoded, symbols = document.decode(document.encode(graph, labels=True))
     plan, kernels = linked(*plan_graph(decoded, symbols, one_scope=seed % 5 == 0, fuse=seed % 3 > 0))
     values, count = symbol_values(graph, arrays), len(graph.inputs)
@@ -68,12 +62,12 @@ def test_an_encoder_splits_into_the_same_scopes_in_each_layer(length):
 
 def test_each_boundary_has_its_reason():
     x, w = tensor(4, 4), tensor(4, 4)
-    operand = ops.Exp(x)
+    operand = ops.Exp(w)
     shared = ops.Tanh(x)
     first, second = ops.MatMul()(operand, w), ops.MatMul()(x, w)
     end = first + second + shared
     output = ops.Softmax((1,))(end) * shared
-    assert {scope.output: scope.reason for scope in split(Graph((x, w), (output,)))} == {
+    assert {scope.outputs[-1]: scope.reason for scope in split(Graph((x, w), (output,)))} == {
         operand: Boundary.DENSE_OPERAND,
         shared: Boundary.SHARED,
         first: Boundary.SECOND_DENSE,
@@ -97,7 +91,7 @@ def test_a_reshape_is_free_and_a_repeated_output_is_copied():
     x = tensor(2, 3)
     y = ops.Exp(x)
     plan, _ = planned(Graph((x,), (ops.reshape(y, (6,)), ops.Neg(y))))
-    assert (len(plan.main.instructions), plan.main.arena) == (2, ())
+    assert (len(plan.main.instructions), plan.main.arena) == (1, ())
     plan, _ = planned(Graph((x,), (y, y, x)))
     assert [launch.outputs[0].index for launch in plan.main.instructions] == [0, 1, 2]
 

@@ -31,7 +31,7 @@ def rearranged(rng):
                 ops.reshape(x, (*before, x.type.size // int(np.prod(before)))),
                 ops.crop(x, (*before, part, *after)),
                 ops.cut(x, {axis: rng.choice([(size - part, 1, part), (size - 1, -1, size)])}),
-                ops.pack_columns(x) if x.rank == 2 else x + x,
+                ops.Pack(ops.PANEL)(x) if x.rank == 2 else x + x,
                 x + ops.broadcast(ops.constant(1, x.dtype), x.shape),
             ]
         )

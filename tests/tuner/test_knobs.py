@@ -20,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 def packed(x, columns):
     panels = tensor(-(-columns // ops.PANEL), x.shape[-1], ops.PANEL, dtype=x.dtype)
-    return panels, ops.MatMul()(x, ops.unpack_columns(panels, columns))
+    return panels, ops.MatMul()(x, ops.Unpack(columns)(panels))
 
 
 def dense(size):

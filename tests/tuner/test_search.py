@@ -21,7 +21,7 @@ SHORT, NARROW = encode_knobs([Knobs(height=2)]), encode_knobs([Knobs(width=1)])
 
 def dense(rows, depth=8, columns=64, activation=ops.Neg):
     x, panels = tensor(rows, depth), tensor(columns // ops.PANEL, depth, ops.PANEL)
-    return Graph((x, panels), (activation(ops.MatMul()(x, ops.unpack_columns(panels, columns))),))
+    return Graph((x, panels), (activation(ops.MatMul()(x, ops.Unpack(columns)(panels))),))
 
 
 def square(size):

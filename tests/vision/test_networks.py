@@ -7,27 +7,21 @@ import pytest
 
 from farm import ops
 from farm.formats import read
-from farm.ir import DType, Graph, TensorType, parameter, topological_order
+from farm.ir import Graph, topological_order
 from farm.ops.simplify import simplify
+from farm.planner import scales
+from farm.planner.hoisting import constant_nodes, hoist_constants
 from farm.planner.transposes import sink_transposes
-from farm.planner.weights import fold_scales, hoist_constants
+from tests.planner.graphs import assert_same_values, tensor
 from tests.vision import light
-
-
-def tensor(*shape):
-    return parameter(TensorType(DType.FLOAT32, shape))
 
 
 def count(graph, test):
     return sum(test(node.op) for node in graph.nodes)
 
 
-def assert_same_values(graph, rewritten):
-    rewritten.verify()
-    rng = np.random.default_rng(0)
-    arrays = [rng.standard_normal(x.shape, np.float32) for x in graph.parameters]
-    for result, expected in zip(ops.evaluate(rewritten, arrays), ops.evaluate(graph, arrays), strict=True):
-        np.testing.assert_allclose(result, expected, rtol=1e-4, atol=1e-4, strict=True)
+def fold_scales(graph):
+    return scales.fold_scales(graph, constant_nodes(graph))
 
 
 def test_squeezenet_matches_onnx_runtime():
@@ -36,7 +30,7 @@ def test_squeezenet_matches_onnx_runtime():
 
 def test_resnet_changes_layout_once_and_scales_nothing():
     graph = simplify(read(light.network("resnet50")[0], {}).graph)
-    main, _ = hoist_constants(fold_scales(sink_transposes(graph)), ())
+    main, _ = hoist_constants(fold_scales(sink_transposes(graph)))
     images = [node for node in main.nodes if isinstance(node.op, ops.Transpose) and node.rank == 4]
     assert [node.inputs for node in images] == [main.inputs]
     assert count(main, lambda op: op == ops.Mul) == 0
@@ -80,7 +74,7 @@ def test_only_a_scale_for_each_column_folds(shape, folds):
     y = ops.reshape(ops.MatMul()(x, weights), (2, 3, 5)) + bias
     graph = Graph((x,), (scale * y,), (weights, bias, scale))
     assert_same_values(graph, fold_scales(graph))
-    main, _ = hoist_constants(fold_scales(graph), ())
+    main, _ = hoist_constants(fold_scales(graph))
     assert count(main, lambda op: op == ops.Mul) == (not folds)
     # Folding into a product that is also needed unscaled would compute it twice.
     shared = replace(graph, outputs=(*graph.outputs, y))

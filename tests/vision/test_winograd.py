@@ -13,7 +13,7 @@ from farm.formats import read
 from farm.ir import Graph, document
 from farm.ops.simplify import simplify
 from farm.planner.planning import plan_graph
-from farm.planner.weights import prepare_constants
+from farm.planner.rewrites import rewrite
 from farm.runtime.targets import target_named
 from farm.workers.verify.verifier import verify
 from tests.compiler.kernels import each_target, run_formula, tensor
@@ -29,8 +29,13 @@ def test_tiles_give_the_plain_sums(seed, target):
     filters = rng.standard_normal((3, 3, channels, count), np.float32)
     windows = np.lib.stride_tricks.sliding_window_view(x.astype(np.float64), (3, 3), (1, 2))
     expected = np.einsum("nhwcij,ijck->nhwk", windows, filters)
-    got = run_formula(lambda *both: ops.convolve_by_tiles(*both, ops.TILES[seed % 2]), target, x, filters)
+    got = run_formula(lambda *both: by_tiles(*both, ops.TILES[seed % 2]), target, x, filters)
     np.testing.assert_allclose(got, expected, rtol=0, atol=2e-6 * abs(expected).max())
+
+
+def by_tiles(x, filters, tile):
+    transformed = ops.transform_filters(ops.transpose(filters, (3, 0, 1, 2)), tile)
+    return ops.convolve_by_tiles(ops.Winograd(tile, (0,) * 4, (0,) * 4), x, transformed)
 
 
 def convolution(attributes, filters):
@@ -54,13 +59,13 @@ def convolution(attributes, filters):
 )
 def test_it_is_used_only_where_it_applies_and_pays(attributes, filters, side, expected):
     graph = read(convolution(attributes, filters), {"n": 1, "h": side, "k": side}).graph
-    rewritten, _ = prepare_constants(simplify(graph))
-    assert any(isinstance(node.op, ops.Transform) for node in rewritten.nodes) == expected
+    rewritten, _ = rewrite(simplify(graph))
+    assert any(isinstance(node.op, ops.Winograd) for node in rewritten.nodes) == expected
 
 
 def test_one_build_matches_onnx_runtime_at_every_size():
     proto = convolution("pads=[1,0,2,1]", (72, 64, 3, 3))
-    assert any(isinstance(x.op, ops.Transform) for x in prepare_constants(read(proto, {}).graph)[0].nodes)
+    assert any(isinstance(x.op, ops.Winograd) for x in rewrite(read(proto, {}).graph)[0].nodes)
     program, session = farm.compile(proto), onnxruntime.InferenceSession(proto.SerializeToString())
     for n, h, k in [(1, 1, 2), (2, 9, 14), (1, 31, 5)]:
         inputs = random_inputs(proto, n=n, h=h, k=k)
@@ -70,7 +75,7 @@ def test_one_build_matches_onnx_runtime_at_every_size():
 def test_a_tiled_convolution_verifies():
     inputs = tensor(1, 9, 10, 24), tensor(3, 3, 24, 20)
     host = target_named("host")
-    kernel = document.encode(Graph(inputs, (ops.convolve_by_tiles(*inputs, 4),)))
+    kernel = document.encode(Graph(inputs, (by_tiles(*inputs, 4),)))
     assert verify(kernel, build(kernel, host), host) is None
 
 

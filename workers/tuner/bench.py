@@ -11,7 +11,7 @@ import numpy as np
 
 from farm import ops
 from farm.compiler.cpu.runner import build_runner
-from farm.ir import Array, Graph, Node, Pattern, Symbol
+from farm.ir import Array, Graph, Symbol
 from farm.runtime.abi import ENTRY, Frame, Pool, Status, status_error
 from farm.runtime.call import Kernel
 from farm.runtime.libc import math_table
@@ -90,15 +90,6 @@ def _runner(target: Target) -> Image:
 
 
 def packed_weights(graph: Graph) -> list[int]:
-    """A kernel does not say which of its inputs are weights, but only those reach a MatMul as panels."""
-    right: set[Node] = set()
-    for node in reversed(graph.nodes):
-        if node.op.pattern is Pattern.CONTRACTION:
-            right.add(node.inputs[1])
-        elif node in right:
-            right.update(node.inputs)
-    return [
-        n
-        for n, node in enumerate(graph.inputs)
-        if node in right and node.rank > 2 and node.shape[-1] == ops.PANEL and isinstance(node.type.size, int)
-    ]
+    """A kernel does not say which of its inputs are weights, but only those come packed."""
+    packed = {node.inputs[0] for node in graph.nodes if isinstance(node.op, ops.Unpack)}
+    return [n for n, x in enumerate(graph.inputs) if x in packed and isinstance(x.type.size, int)]

@@ -12,8 +12,8 @@ from farm.compiler.loops.axes import MAX_JOINED_TERMS
 from farm.compiler.loops.groups import Group
 from farm.compiler.loops.materialise import cost
 from farm.compiler.loops.reuse import broadcast_loads, sliding_axis, transposed_axis
-from farm.compiler.loops.stage import Contraction, Stage
-from farm.compiler.loops.strides import LANES, stride
+from farm.compiler.loops.stage import Reuse, Stage
+from farm.compiler.loops.strides import LANES
 from farm.compiler.loops.terms import Apply, extent
 from farm.ir import Symbol
 from farm.ir.dims import bounds, typical
@@ -22,6 +22,7 @@ from farm.ir.target import Target
 UNROLLED_WORK = 12  # a body with more instructions than this is unrolled less
 FOLDED_WORK, MAX_FOLDED_ROWS = 32, 8  # in the rows that are summed together
 TRANSPOSE_BLOCK = 64
+MIN_LANE_BYTES = 4  # narrower elements get no more lanes, so that a panel is a whole number of vectors
 ENOUGH_TASKS = 32
 STREAMING_ELEMENTS = 1 << 17
 STREAMING_LANES = 8  # measured: such loops are 3 to 10% faster than with 512-bit vectors
@@ -65,13 +66,15 @@ def choose_schedule(group: Group, target: Target, knobs: Sequence[Knobs]) -> Sch
         return schedules[0]
     tilings = tuple(schedule.tilings[0] for schedule in schedules)
     if band := group.band:
-        line_bytes = 4 * max(typical(b.size // extent(group.row) // extent(band.line)) for b in band.private)
+        line_bytes = max(
+            typical(b.size // extent(group.row) // extent(band.line)) * b.dtype.size for b in band.private
+        )
         # Only an axis of unknown size has the code for a part of a vector at every cut.
         whole = (t for t in tilings if t.vector != band.line.name or isinstance(extent(band.line), int))
         step = math.lcm(*(tiling.step(band.line.name) for tiling in whole))
         lines = _even_block(band.line, knobs[0].row_bytes // len(band.private) // line_bytes, step)
         return Schedule({group.row.name: 1}, tilings, lines)
-    row_bytes = 4 * max(_elements(stage, stage.axes[1:]) for stage in group.stages)
+    row_bytes = max(_elements(stage, stage.axes[1:]) * _result_bytes(stage) for stage in group.stages)
     step = math.lcm(*(tiling.step(group.row.name) for tiling in tilings))
     return Schedule({group.row.name: _even_block(group.row, knobs[0].row_bytes // row_bytes, step)}, tilings)
 
@@ -80,6 +83,11 @@ def _elements(stage: Stage, axes: tuple[Symbol, ...] = ()) -> int:
     """How often the innermost body runs, over these axes."""
     reduced = stage.reduces[0].binds if stage.reduces else ()
     return math.prod(typical(extent(along)) for along in (*axes, *reduced))
+
+
+def _result_bytes(stage: Stage) -> int:
+    """Of one result, in the type that it is computed in."""
+    return max(store.value.dtype.size for store in stage.stores)
 
 
 def _work(stage: Stage) -> int:
@@ -101,7 +109,7 @@ def _schedule_stage(stage: Stage, target: Target, knobs: Knobs) -> Schedule:
     if vector is None:
         return Schedule(_blocks(stage, Tiling(order), knobs), (Tiling(order),))
     varying = [term.dtype.size for term in stage.terms if vector in term.symbols]
-    lanes = _lanes(vector, target.vector_bytes // max([4, *varying]))
+    lanes = _lanes(vector, target.vector_bytes // max([MIN_LANE_BYTES, *varying]))
     lanes = min(lanes, knobs.lanes or lanes)
     if reuse := stage.contraction:
         return _schedule_contraction(stage, reuse, vector, lanes, target, knobs)
@@ -175,7 +183,7 @@ def _blocks(
 
 
 def _register_tile(
-    reuse: Contraction, vector: Symbol, row: Symbol | None, lanes: int, width: int, height: int
+    reuse: Reuse, vector: Symbol, row: Symbol | None, lanes: int, width: int, height: int
 ) -> tuple[float, dict[str, int]]:
     """The loads for each product, and the unrolling, of a tile of at most this many vectors and rows."""
     unroll: dict[str, int] = {}
@@ -191,7 +199,7 @@ def _register_tile(
 
 
 def _schedule_contraction(
-    stage: Stage, reuse: Contraction, vector: Symbol, lanes: int, target: Target, knobs: Knobs
+    stage: Stage, reuse: Reuse, vector: Symbol, lanes: int, target: Target, knobs: Knobs
 ) -> Schedule:
     row = max(reversed(reuse.rows), key=lambda along: min(typical(extent(along)), 48), default=None)
     panel = max(ops.PANEL // lanes, 1)
@@ -223,7 +231,7 @@ def _schedule_contraction(
         return Schedule({}, (tiling,))
     blocks = {along.name: tiling.step(along.name) for along in outer}
     span = 0
-    budget = knobs.operand_bytes // (4 * _elements(stage))
+    budget = knobs.operand_bytes // (reuse.streamed.dtype.size * _elements(stage))
     for along in sorted(reuse.rows, key=lambda along: along != row):
         block = _even_block(along, budget, tiling.step(along.name))
         if block < bounds(extent(along))[1]:
@@ -238,7 +246,9 @@ def _schedule_contraction(
             most = max(typical(extent(along)) * tasks // ENOUGH_TASKS, least)
             blocks[along.name] = _even_block(along, most, tiling.step(along.name))
             tasks *= -(-typical(extent(along)) // blocks[along.name])
-    packed = stride(reuse.streamed.offset, depth) == ops.PANEL and reuse.streamed.buffer.argument is not None
+    packed = reuse.streamed.buffer.is_packed
     prefetch = span if knobs.prefetch and packed and row and row in stage.tileable else None
-    is_far = 4 * math.prod(typical(extent(along)) for along in stage.axes) >= knobs.far_bytes
+    is_far = (
+        _result_bytes(stage) * math.prod(typical(extent(along)) for along in stage.axes) >= knobs.far_bytes
+    )
     return Schedule(blocks, (replace(tiling, prefetch_rows=prefetch, prefetch_results=is_far),))

@@ -11,14 +11,26 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from farm import ops
 from farm.compiler.loops.lower import flat_axis
 from farm.compiler.loops.stage import Stage
 from farm.compiler.loops.terms import Buffer, Load, Store
+from farm.ir import Graph, Node
 
 
 def copy(source: Buffer, target: Buffer) -> Stage:
     axes, flat = flat_axis("i", target.size)
     return Stage(axes, (Store(target, flat, Load(source.dtype.computed, source, dims=(flat,))),))
+
+
+def read_before_updates(graph: Graph) -> set[Node]:
+    """The indices and rows of scatters that come from an overwritten input. They must be stored first."""
+    stale = {graph.inputs[target] for _, target in graph.aliases}
+    for node in graph.nodes:
+        if not stale.isdisjoint(node.inputs):
+            stale.add(node)
+    scatters = (node for node in graph.nodes if isinstance(node.op, ops.Scatter))
+    return {x for node in scatters for x in node.inputs[1:] if x in stale}
 
 
 def write_in_place(stages: list[Stage], output: Buffer) -> list[Stage]:

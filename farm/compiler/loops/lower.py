@@ -127,6 +127,11 @@ class Lowering:
                 if isinstance(fill.op, ops.Constant) and fill.op.text in ("0", "0.0"):
                     return _or_zero(inside, value)
                 return apply(ops.Select(), Inside(DType.BOOL, dims=inside), value, self.element(fill, ()))
+            case ops.Pack():
+                *batch, panel, row, lane = index
+                x, column = node.inputs[0], panel * op.width + lane
+                inside = unproved([x.shape[-1] - 1 - column])
+                return _or_zero(inside, self.element(x, (*batch, row, column), guard + inside))
             case ops.Gather():
                 return self._gather(op, *node.inputs, index=index, guard=guard)
             case ops.Fold():
@@ -216,6 +221,9 @@ def _viewed(node: Node, index: Index) -> tuple[Index, Guard]:
         case ops.Windows():
             position, tap = index[op.axis : op.axis + 2]
             return (*index[: op.axis], position * op.stride + tap * op.dilation, *index[op.axis + 2 :]), ()
+        case ops.Unpack():
+            *batch, row, column = index
+            return (*batch, column // shape[-1], row, column % shape[-1]), ()
     assert isinstance(op, ops.Slice)
     source: list[Dim] = []
     conditions: list[Dim] = []

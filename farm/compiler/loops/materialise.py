@@ -6,10 +6,7 @@ from collections.abc import Collection, Hashable
 from dataclasses import dataclass
 
 from farm import ops
-from farm.compiler.loops.lower import Lowering
-from farm.compiler.loops.strides import stride
-from farm.compiler.loops.terms import Buffer, Load, axis
-from farm.ir import DType, Graph, Node, Pattern, Symbol
+from farm.ir import DType, Graph, Node, Pattern
 from farm.ir.dims import bounds
 
 EXPENSIVE = 8  # in simple instructions: beyond this, loading a value beats computing it again
@@ -17,7 +14,6 @@ MAX_DEPTH = 64
 RESHAPE_DEPTH = 16  # each reshape on a path multiplies the length of the index
 MAX_COPIES = 4  # of one node, under different indices
 PACKING_ROWS = 16  # a MatMul with fewer rows cannot repay a copy of its right operand
-PACKING_VIEWS = 4  # between a packed tensor and its MatMul
 
 _SIMPLE = (ops.Add, ops.Sub, ops.Mul, ops.Neg, ops.Abs, ops.Maximum, ops.Minimum, ops.Select())
 _ANCHORS = (Pattern.REDUCE, Pattern.CONTRACTION)
@@ -28,9 +24,8 @@ def cost(op: object, dtype: DType) -> int:
     return 1 if op in _SIMPLE or isinstance(op, ops.Cast) or dtype is DType.BOOL else EXPENSIVE
 
 
-def pack_operands(graph: Graph, *, in_panels: bool) -> tuple[Graph, set[Node]]:
-    """Give each MatMul operands that its inner loop reads at full speed; also the copies that this takes."""
-    copies: set[Node] = set()
+def prepare_matmuls(graph: Graph, *, in_panels: bool) -> Graph:
+    """Give each MatMul operands in the type that it computes in and, if `in_panels`, a packed right one."""
 
     def rule(_: Node, node: Node) -> Node:
         if not isinstance(node.op, ops.MatMul) or any(x.type.size == 0 for x in node.inputs):
@@ -38,29 +33,18 @@ def pack_operands(graph: Graph, *, in_panels: bool) -> tuple[Graph, set[Node]]:
         a, b = node.inputs
         wide = node.dtype.computed
         reused = bounds(node.type.size // (b.type.size // b.shape[-2]))[1] >= PACKING_ROWS
-        if in_panels and reused and b.shape[-1] != 1 and not _is_packed(b):
-            panels = ops.pack_columns(b)
-            copies.add(panels)
-            b = ops.unpack_columns(panels, b.shape[-1])
+        if in_panels and reused and not isinstance(b.op, ops.Unpack) and not _is_one_panel(b):
+            b = ops.Unpack(b.shape[-1])(ops.Pack(ops.PANEL)(b))
         return ops.cast(ops.MatMul()(ops.cast(a, wide), ops.cast(b, wide)), node.dtype)
 
-    return graph.rewrite(rule), copies
+    return graph.rewrite(rule)
 
 
-def _is_packed(matrix: Node) -> bool:
-    source = matrix
-    for _ in range(PACKING_VIEWS):
-        if source.op.pattern is Pattern.VIEW:
-            source = source.inputs[0]
-    if source.op.pattern is Pattern.VIEW:
-        return False
-    index: tuple[Symbol, ...] = tuple(axis(f"i{n}", dim) for n, dim in enumerate(matrix.shape))
-    buffers = {source: Buffer("", source.dtype, source.type.size)}
-    load = Lowering(Graph((), ()), buffers).element(matrix, index)
-    if not isinstance(load, Load) or load.guard:
-        return False
-    down, across = (stride(load.offset, along) for along in index[-2:])
-    return across == 1 and isinstance(down, int) and 0 < down <= ops.PANEL
+def _is_one_panel(matrix: Node) -> bool:
+    """Whether it is so narrow, and so plainly stored, that packing would only copy it."""
+    source = matrix.inputs[0] if isinstance(matrix.op, ops.Reshape) else matrix
+    is_dense = source.op.pattern is not Pattern.VIEW
+    return matrix.shape[-1] == 1 or (is_dense and matrix.shape[-1] in range(ops.PANEL + 1))
 
 
 @dataclass(frozen=True)
@@ -77,7 +61,7 @@ def stored_nodes(graph: Graph, required: Collection[Node]) -> set[Node]:
     stored = {*graph.parameters, *graph.outputs, *required}
     inlined: dict[Node, _Inlined] = {}
     for node in graph.nodes:
-        if isinstance(node.op, ops.Concat) or node.op.pattern is Pattern.OPAQUE:
+        if isinstance(node.op, ops.Concat | ops.Pack) or node.op.pattern is Pattern.OPAQUE:
             stored.add(node)
         anchor = node if node.op.pattern in _ANCHORS else None
         work = depth = 0
@@ -120,7 +104,7 @@ def _regroups(node: Node) -> bool:
 def _must_store(x: Node, operand: _Inlined, reader: Node, anchor: Node | None) -> bool:
     if isinstance(reader.op, ops.Concat):
         return False  # each of its operands gets a stage anyway
-    once = x.type.size == reader.type.size or isinstance(reader.op, ops.Slice | ops.Fold | ops.Pad)
+    once = x.type.size == reader.type.size or isinstance(reader.op, ops.Slice | ops.Fold | ops.Pad | ops.Pack)
     if operand.anchor:
         return (
             not once

@@ -26,7 +26,7 @@ _HORIZONTAL_COST = 12  # instructions to fold one vector's lanes
 
 
 @dataclass(frozen=True)
-class Contraction:
+class Reuse:
     """A sum of products that reuses operands: `streamed` is loaded as vectors, the other is broadcast."""
 
     streamed: Load
@@ -119,10 +119,10 @@ class Stage:
         return min([*reversed(self.tileable), *reversed(reduced)], key=cost, default=None)
 
     @cached_property
-    def contraction(self) -> Contraction | None:
+    def contraction(self) -> Reuse | None:
         return self.contraction_along(self.vector)
 
-    def contraction_along(self, vector: Symbol | None) -> Contraction | None:
+    def contraction_along(self, vector: Symbol | None) -> Reuse | None:
         """How the stage reuses its operands with this axis in the lanes, if it is a sum of products."""
         if len(self.reduces) != 1 or self.inner_stores or vector not in self.axes:
             return None
@@ -136,7 +136,7 @@ class Stage:
             return None
         free = self.tileable
         columns = tuple(along for along in free if along in streamed.symbols and along not in other.symbols)
-        return Contraction(streamed, columns, tuple(along for along in free if along not in streamed.symbols))
+        return Reuse(streamed, columns, tuple(along for along in free if along not in streamed.symbols))
 
     def rewrite(self, rule: Callable[[Term], Term]) -> Stage:
         """Apply `rule` to each term, over its rewritten arguments."""

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+from farm import ops
 from farm.compiler.loops.axes import block_reduction, join_short_rows, merge_rows, split_axes
-from farm.compiler.loops.in_place import copy, write_in_place
+from farm.compiler.loops.in_place import copy, read_before_updates, write_in_place
 from farm.compiler.loops.lower import Lowering
-from farm.compiler.loops.materialise import pack_operands, stored_nodes
+from farm.compiler.loops.materialise import prepare_matmuls, stored_nodes
 from farm.compiler.loops.stage import Stage
 from farm.compiler.loops.strides import leading_axes
 from farm.compiler.loops.terms import Buffer, Guard, Load, Term, extent, unproved
@@ -21,7 +22,11 @@ MAX_DISTANCE = 32  # between stages that are joined, which keeps the search line
 
 
 def arguments(graph: Graph) -> list[Buffer]:
-    inputs = [Buffer(f"arg{n}", x.dtype, x.type.size, n) for n, x in enumerate(graph.parameters)]
+    packed = {node.inputs[0] for node in graph.nodes if isinstance(node.op, ops.Unpack)}
+    inputs = [
+        Buffer(f"arg{n}", x.dtype, x.type.size, n, is_packed=x in packed)
+        for n, x in enumerate(graph.parameters)
+    ]
     overwritten = {len(inputs) + output: inputs[target] for output, target in graph.aliases}
     outputs = enumerate(graph.outputs, len(inputs))
     return inputs + [Buffer(f"arg{n}", x.dtype, x.type.size, n, overwritten.get(n)) for n, x in outputs]
@@ -47,11 +52,16 @@ def make_stages(graph: Graph, *, in_panels: bool = True) -> list[Stage]:
 
 def _lower(graph: Graph, in_panels: bool) -> Iterator[Stage]:
     passed = arguments(graph)
-    graph, packed = pack_operands(graph, in_panels=in_panels)
+    graph = prepare_matmuls(graph, in_panels=in_panels)
     outputs = list(zip(graph.outputs, passed[len(graph.parameters) :], strict=True))
     # Where a tensor is several arguments, the first holds it and the others are copies.
     buffers = dict(reversed([*zip(graph.parameters, passed, strict=False), *outputs]))
-    stored = stored_nodes(graph, packed)
+    stored = stored_nodes(graph, read_before_updates(graph))
+    # What is stored anyway, and then only reshaped into an output, is written straight into that output.
+    for node, _ in outputs:
+        if isinstance(node.op, ops.Reshape) and (x := node.inputs[0]) in stored and x not in buffers:
+            buffers[x] = buffers[node]
+            stored.remove(node)
     lowering = Lowering(graph, buffers)
     for n, node in enumerate(graph.nodes):
         if node not in stored or node.type.size == 0:

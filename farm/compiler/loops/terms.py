@@ -42,6 +42,7 @@ class Buffer:
     size: Dim
     argument: int | None = None
     overwrites: Buffer | None = None  # of an output that is written in place: the input under it
+    is_packed: bool = False  # of an input: it holds the panels of a matrix
 
     @property
     def memory(self) -> str:

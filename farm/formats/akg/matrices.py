@@ -126,5 +126,7 @@ def _unpacked(x: Node, feature: str | None) -> Node:
     def piece(start: Dim, *shape: Dim) -> Node:
         return ops.reshape(ops.cut(flat, {len(batch): (start * rows, 1, product(shape))}), (*batch, *shape))
 
-    parts = [ops.unpack_columns(piece(0, columns // width, rows, width), whole), piece(whole, rows, rest)]
+    panels = piece(0, columns // width, rows, width)
+    by_row = ops.transpose(panels, (*range(len(batch)), x.rank - 1, x.rank - 2, x.rank))
+    parts = [ops.reshape(by_row, (*batch, rows, whole)), piece(whole, rows, rest)]
     return ops.concatenate(x.rank - 1, *([part for part in parts if part.shape[-1] != 0] or [x]))

@@ -1,0 +1,136 @@
+"""Sums of products that read each operand many times, and so do most of a model's arithmetic."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from farm.errors import FarmError
+from farm.ir import Alignment, Array, Dim, DType, Op, Pattern, TensorType, broadcast_shapes
+from farm.ir.alignment import AxisMap, trailing
+from farm.ir.dims import product
+from farm.ir.types import equate
+from farm.ops.elementwise import FLOATS, NUMBERS, common_dtype
+
+
+class Contraction(Op):
+    def products(self, operands: Sequence[TensorType]) -> Dim:
+        """How many multiplications it makes."""
+        raise NotImplementedError
+
+    def is_dense(self, operands: Sequence[TensorType]) -> bool:
+        """Whether all of the second operand meets every row of the first, as a dense layer's weights do."""
+        return False
+
+
+def _batch_axes(x: TensorType, rank: int) -> AxisMap:
+    return trailing(x.rank - 2, rank - 2)
+
+
+class MatMul(Contraction, pattern=Pattern.CONTRACTION):
+    """Over the last two axes of operands that have at least two; the others broadcast."""
+
+    def infer(self, a: TensorType, b: TensorType) -> TensorType:
+        dtype = common_dtype((a, b), NUMBERS)
+        if min(a.rank, b.rank) < 2:
+            raise FarmError("both operands need at least two axes")
+        equate(a.shape[-1], b.shape[-2], "the inner dimensions differ")
+        return TensorType(dtype, (*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]))
+
+    def align(self, operands: Sequence[TensorType]) -> Alignment:
+        a, b = operands
+        rank = max(a.rank, b.rank)
+        return Alignment(
+            ((*_batch_axes(a, rank), a.rank - 2, None), (*_batch_axes(b, rank), None, b.rank - 1))
+        )
+
+    def products(self, operands: Sequence[TensorType]) -> Dim:
+        return self.infer(*operands).size * operands[0].shape[-1]
+
+    def is_dense(self, operands: Sequence[TensorType]) -> bool:
+        return operands[1].rank == 2
+
+    def reference(self, a: Array, b: Array) -> Array:
+        wide = DType(a.dtype.name).computed.numpy
+        return np.asarray(np.ascontiguousarray(a, wide) @ np.ascontiguousarray(b, wide)).astype(a.dtype)
+
+
+class Conv(Contraction, pattern=Pattern.CONTRACTION):
+    """`[batch, *space, in]` and `[out, *window, in / groups]` give `[batch, *positions, out]`.
+
+    Nothing is flipped, and any padding is a `Pad` before it.
+    """
+
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    groups: int
+
+    def infer(self, x: TensorType, filters: TensorType) -> TensorType:
+        common_dtype((x, filters), NUMBERS)
+        if not x.rank == filters.rank == len(self.strides) + 2 == len(self.dilations) + 2:
+            raise FarmError(f"it needs a stride and a dilation for each axis of the windows of {filters}")
+        count, *sizes, width = filters.shape
+        if not all(isinstance(n, int) and n > 0 for n in (*sizes, *self.strides, *self.dilations)):
+            raise FarmError("a window's size, stride and dilation must be fixed and positive")
+        equate(x.shape[-1], width * self.groups, "the channels of the data and of the filters differ")
+        group_size(count, self.groups)
+        axes = zip(x.shape[1:-1], sizes, self.strides, self.dilations, strict=True)
+        positions = ((dim - (size - 1) * dilation - 1) // stride + 1 for dim, size, stride, dilation in axes)
+        return x.with_shape((x.shape[0], *positions, count))
+
+    def align(self, operands: Sequence[TensorType]) -> Alignment:
+        last = operands[0].rank - 1
+        mixes = range(1, last + (self.groups > 1))
+        return Alignment(((0, *[None] * last), (*[None] * last, 0)), tuple(mixes))
+
+    def products(self, operands: Sequence[TensorType]) -> Dim:
+        return self.infer(*operands).size * product(operands[1].shape[1:])
+
+    def is_dense(self, operands: Sequence[TensorType]) -> bool:
+        return self.groups == 1
+
+
+def group_size(channels: Dim, groups: int) -> Dim:
+    if groups < 1 or channels // groups * groups != channels:
+        raise FarmError(f"{channels} channels do not divide into {groups} groups")
+    return channels // groups
+
+
+class Attention(Contraction, pattern=Pattern.CONTRACTION):
+    """`Softmax(scale * queries @ keysᵀ + bias) @ values`, over the last two axes. The bias is optional."""
+
+    scale: float
+
+    def infer(
+        self, queries: TensorType, keys: TensorType, values: TensorType, bias: TensorType | None = None
+    ) -> TensorType:
+        common_dtype((queries, keys, values, bias or queries), FLOATS)
+        if not math.isfinite(self.scale):
+            raise FarmError(f"its scale is {self.scale}")
+        scores = self._scores(queries, keys)
+        if bias and broadcast_shapes(scores.shape, bias.shape) != scores.shape:
+            raise FarmError(f"the bias, {bias}, does not broadcast to the scores, {scores}")
+        return MatMul().infer(scores, values)
+
+    def align(self, operands: Sequence[TensorType]) -> Alignment:
+        queries, keys, values, *bias = operands
+        rank = max(x.rank for x in operands)
+        return Alignment(
+            (
+                (*_batch_axes(queries, rank), queries.rank - 2, None),
+                (*_batch_axes(keys, rank), None, None),
+                (*_batch_axes(values, rank), None, values.rank - 1),
+                *((*trailing(x.rank, rank)[:-1], None) for x in bias),
+            )
+        )
+
+    def products(self, operands: Sequence[TensorType]) -> Dim:
+        queries, keys, values, *_ = operands
+        scores = self._scores(queries, keys)
+        return scores.size * queries.shape[-1] + MatMul().products((scores, values))
+
+    @staticmethod
+    def _scores(queries: TensorType, keys: TensorType) -> TensorType:
+        return MatMul().infer(queries, keys.with_shape((*keys.shape[:-2], *keys.shape[:-3:-1])))

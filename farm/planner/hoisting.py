@@ -1,0 +1,53 @@
+"""Moving the work that depends only on weights out of every run, and into one that happens once.
+
+In `x + Exp(w)`, the plan's `init` routine computes `Exp(w)`, and each run reads that as a weight.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from farm import ops
+from farm.ir import Graph, Node, Pattern, parameter, topological_order
+from farm.ir.dims import typical
+
+SMALL_TENSOR = 1 << 20  # elements
+
+
+def constant_nodes(graph: Graph) -> set[Node]:
+    """The nodes that can be computed before any run."""
+    constants = set(graph.weights)
+    for node in graph.nodes:
+        # An Unpack tells a kernel how its weights lie, so computing it beforehand would undo the packing.
+        stays = node.op.pattern is Pattern.CONTROL or isinstance(node.op, ops.Unpack) or any(node.op.dims())
+        if not stays and constants.issuperset(node.inputs):
+            constants.add(node)
+    return constants
+
+
+def hoist_constants(graph: Graph) -> tuple[Graph, list[Node]]:
+    """The graph that is left for each run, and for each of its weights the node that gives the value."""
+    constants = constant_nodes(graph)
+    # The most elements of any weight behind each node: what a broadcast has multiplied is not worth storing.
+    largest = {node: typical(node.type.size) for node in graph.weights}
+    for node in graph.nodes:
+        if node in constants:
+            is_costly = node.op.pattern not in (Pattern.LEAF, Pattern.ELEMENTWISE, Pattern.VIEW)
+            behind = max((largest[x] for x in node.inputs), default=0)
+            largest[node] = typical(node.type.size) if is_costly else behind
+
+    def is_free(node: Node) -> bool:
+        """Whether storing it would take memory and save no time."""
+        if node in graph.weight_set:
+            return False
+        inflated = typical(node.type.size) > max(largest[node], SMALL_TENSOR)
+        return inflated or not node.inputs or isinstance(node.op, ops.Broadcast | ops.Reshape)
+
+    storable = {node for node in constants if not is_free(node)}
+    needed = [
+        *(x for node in topological_order(graph.roots, storable) for x in node.inputs),
+        *graph.outputs,
+    ]
+    stored = [node for node in dict.fromkeys(needed) if node in storable]
+    main = replace(graph, weights=tuple(stored))
+    return main.replace_tensors({node: parameter(node.type, node.name) for node in stored}), stored

@@ -1,0 +1,57 @@
+"""The planner's rewrites, in their order.
+
+Convolution and attention are first stated as ops, so that the later rewrites see them whole. The rewrites
+that make new work on weights come last, and hoisting then takes that work out of each run.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from dataclasses import replace
+
+from farm import ops
+from farm.ir import Graph, Node
+from farm.ops.simplify import simplify
+from farm.planner.attention import state_attention
+from farm.planner.convolutions import lower_convolutions
+from farm.planner.hoisting import constant_nodes, hoist_constants
+from farm.planner.packing import pack_matrices
+from farm.planner.patches import state_convolutions
+from farm.planner.scales import fold_scales
+from farm.planner.slices import narrow
+from farm.planner.transposes import sink_transposes
+
+
+def rewrite(graph: Graph) -> tuple[Graph, list[Node]]:
+    """Takes a simplified graph. Gives what is left for each run, and the nodes that are its weights."""
+    stated = state_convolutions(state_attention(graph, constant_nodes(graph)))
+    graph = sink_transposes(narrow(graph if stated is graph else simplify(stated)))
+    for each in (fold_scales, lower_convolutions, pack_matrices, _rewrite_bodies):
+        graph = each(graph, constant_nodes(graph))
+    return hoist_constants(graph)
+
+
+def _rewrite_bodies(graph: Graph, constants: Container[Node]) -> Graph:
+    """What a control op's bodies would compute from constants alone, they are given as operands instead."""
+
+    def rule(old: Node, node: Node) -> Node:
+        if not isinstance(op := node.op, ops.Nested):
+            return node
+        first, carried = (0, op.carried) if isinstance(op, ops.Loop) else (1, 0)
+        operands = node.inputs[first:]
+        fixed = [n for n in range(carried, len(operands)) if old.inputs[first + n] in constants]
+        varying = sorted(set(range(len(operands))).difference(fixed))
+        remainders: list[Graph] = []
+        hoisted: list[Node] = []
+        for body in op.bodies:
+            inputs, weights = (tuple(body.inputs[n] for n in chosen) for chosen in (varying, fixed))
+            remainder, stored = rewrite(replace(body, inputs=inputs, weights=weights))
+            actual = {body.inputs[n]: operands[n] for n in fixed}
+            remainders.append(remainder)
+            hoisted += Graph(weights, tuple(stored)).replace_tensors(actual).outputs
+        taken = tuple(x for body in remainders for x in body.weights)
+        bodies = tuple(replace(body, inputs=body.inputs + taken, weights=()) for body in remainders)
+        kept = (*node.inputs[:first], *(operands[n] for n in varying))
+        return replace(op, bodies=bodies)(*kept, *hoisted, name=node.name)
+
+    return graph.rewrite(rule)
