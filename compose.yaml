@@ -1,4 +1,4 @@
-# A whole farm on one machine. See docs/deployment.md.
+# A whole farm on one machine. See docs/guides/deployment.md.
 name: kernel-farm
 
 x-health: &health
@@ -105,7 +105,7 @@ services:
           devices: [{driver: nvidia, count: 1, capabilities: [gpu, compute, utility]}]
     stop_grace_period: 6m
 
-  # Tunes for this machine's CPU model. See docs/tuning.md.
+  # Tunes for this machine's CPU model. See docs/guides/tuning.md.
   tune:
     <<: *farm
     command: [farm, worker, --tune]

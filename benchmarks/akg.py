@@ -20,7 +20,7 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.harness import empty_home, interleave, ratios, shared_folder, table
-from benchmarks.report import Goal, goals, on_threads
+from benchmarks.report import figures, on_threads
 from farm import compiler, formats, ops
 from farm.client.connection import connect
 from farm.client.mindspore import kernels, linker
@@ -224,12 +224,11 @@ def run_both(loop, name, arguments, our_folder, akg_folder, pairs):
 def report(results, batch, wrong):
     median, akg = statistics.median, [x.akg_build for x in results]
     compiling = median(x.compile for x in results)
-    yield goals(
-        *(
-            Goal(f"Run time over AKG's, mean of {len(results)} kernels, {on_threads(n)}", mean, most=0.8)
+    yield figures(
+        {
+            f"Run time over AKG's, mean of {len(results)} kernels, {on_threads(n)}": mean
             for n, mean in mean_ratios(results).items()
-        ),
-        Goal("Median build, times faster than AKG's", median(akg) / compiling, least=15),
+        }
     )
     builds = {
         "median kernel, from JSON to machine code": (compiling, median(akg)),

@@ -5,12 +5,11 @@ import signal
 import tempfile
 from functools import partial
 from pathlib import Path
-from statistics import mean, median
+from statistics import mean
 from typing import NamedTuple
 
 from benchmarks import bundles, networks, runtimes
 from benchmarks.harness import check_answers, interleave, own_process, ratios, side, spread, table
-from benchmarks.report import Goal, goals
 
 MODELS = ("MiniLM 1x128", "MiniLM 1x16", "ResNet-50")
 CONDITIONS = {"idle": (2, False), "on one core": (1, False), "beside a busy process": (2, True)}
@@ -78,9 +77,6 @@ def section(options):
             ).items()
         }
     if results:
-        over_theirs = {what: median(x.over_theirs) for what, x in results.items()}
-        worst = max(over_theirs, key=over_theirs.get)
-        yield goals(Goal(f"Slow-down over ONNX Runtime's, worst case ({worst})", over_theirs[worst], most=1))
         yield table(
             ["2 threads", "Our slow-down", "ONNX Runtime's", "Ratio", "Our time over its time"],
             (

@@ -10,7 +10,7 @@ from multiprocessing import get_context
 import farm
 from benchmarks import networks, runtimes
 from benchmarks.harness import check_answers, empty_home, load_golden, print_table
-from benchmarks.report import Goal, goals
+from benchmarks.report import figures
 from farm import formats, ops
 from farm.ops import cost
 from farm.ops.simplify import simplify
@@ -82,17 +82,17 @@ def report(kernels, model):
         for side, peer in PEERS.items()
         if (ratios := over(side, group))
     ]
-    reached = []
+    summary = {}
     if copies := over("copy", kernels):
         what = f"Share of a copy's speed, median of {len(copies):,} memory-bound kernels of 16 MiB or more"
-        reached.append(Goal(what, statistics.median(1 / x for x in copies), least=0.8))
+        summary[what] = statistics.median(1 / x for x in copies)
     for what, group in (("Kernels' geometric mean", kernels), (f"Latency of {MODEL}", [model])):
         if ratios := over("compiled", group):
-            reached.append(Goal(f"{what} over torch.compile's", statistics.geometric_mean(ratios), most=1))
+            summary[f"{what} over torch.compile's"] = statistics.geometric_mean(ratios)
     if rows:
         print_table(["What", "Peer", "Compared", "Our time over the peer's"], rows)
-    if reached:
-        print(goals(*reached), end="\n\n")
+    if summary:
+        print(figures(summary), end="\n\n")
 
 
 def main():

@@ -12,12 +12,11 @@ import farm
 from benchmarks import bundles, chart, networks, runtimes
 from benchmarks.harness import check_answers, interleave, ratios, side, spread, table, table_row
 from benchmarks.limits import Limits
-from benchmarks.report import Goal, goals, on_threads
+from benchmarks.report import on_threads
 from farm.runtime.profile import TimedProgram
 
 OURS, PEERS = ("Untuned", "Tuned"), ("ONNX Runtime", "OpenVINO")
 TURN_SECONDS = 0.1
-NOISE = 1.03  # between the medians of two processes that run the same code
 
 
 @dataclass
@@ -77,20 +76,6 @@ def mean_ratio(results, name):
     return geometric_mean(median(x.over_peer(name)) for x in results)
 
 
-def goals_on(threads, results):
-    on = on_threads(threads)
-    worst = max(results, key=lambda x: median(x.over_peer("Tuned")))
-    least_gain = max(results, key=lambda x: median(x.tuning_gain()))
-    yield Goal(f"Untuned, geometric mean, {on}", mean_ratio(results, "Untuned"), most=1)
-    yield Goal(f"Tuned, geometric mean, {on}", mean_ratio(results, "Tuned"), most=0.9)
-    yield Goal(f"Tuned, worst model ({worst.model}), {on}", median(worst.over_peer("Tuned")), most=1.05)
-    yield Goal(
-        f"Tuned over untuned, worst model ({least_gain.model}), {on}",
-        median(least_gain.tuning_gain()),
-        most=NOISE,
-    )
-
-
 def report(by_threads, tunings, options):
     picture = options.page.with_name("latency.svg")
     bars = {
@@ -99,10 +84,6 @@ def report(by_threads, tunings, options):
     }
     chart.draw(bars, picture)
     yield f"![Latency over that of the faster peer, untuned and tuned]({picture.name})"
-    yield goals(
-        *(goal for item in by_threads.items() for goal in goals_on(*item)),
-        Goal("Tune jobs run for the second client", sum(x.second_jobs for x, _ in tunings.values()), most=0),
-    )
     header = [*(f"{name}, ms" for name in (*PEERS, *OURS)), *(f"{name} ratio" for name in OURS), "Reaches"]
     for threads, results in by_threads.items():
         means = ("Geometric mean", *[""] * 4, *(f"{mean_ratio(results, name):.2f}" for name in OURS), "")
@@ -120,6 +101,7 @@ def report(by_threads, tunings, options):
             for model, (tuning, (changed, count)) in tunings.items()
         ),
     )
+    yield f"The second client ran {sum(x.second_jobs for x, _ in tunings.values())} tune jobs."
 
 
 def section(options):

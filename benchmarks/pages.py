@@ -111,7 +111,6 @@ def main():
         postgresql = compare(lambda _: Database.from_url(server.new_database()), *sizes)
     header = [f"With {options.artifacts:,} artifacts, and {FEW:,}", "SQLite", "Ratio", "PostgreSQL", "Ratio"]
     print_table(header, ([name, *sqlite[name], *postgresql[name]] for name in sqlite))
-    print("The target for each ratio is at most 2.")
 
 
 if __name__ == "__main__":

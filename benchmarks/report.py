@@ -1,9 +1,7 @@
-"""Goals, and the marked sections of the page that holds the results."""
+"""Summary figures, and the marked sections of the page that holds the results."""
 
-import math
 import platform
 import re
-from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
@@ -12,21 +10,9 @@ from farm.runtime.targets import target_named
 from farm.runtime.threads import usable_cpus
 
 
-@dataclass
-class Goal:
-    what: str
-    measured: float
-    least: float = 0
-    most: float = math.inf
-
-    def row(self):
-        bound = f"at least {self.least:.3g}" if self.least else f"at most {self.most:.3g}"
-        met = self.least <= self.measured <= self.most
-        return self.what, f"{self.measured:.3g}", bound, "yes" if met else "**no**"
-
-
-def goals(*each):
-    return table(["Goal", "Measured", "Bound", "Met"], map(Goal.row, each))
+def figures(measured):
+    """A table of the numbers in a dict, each beside its description."""
+    return table(["Figure", "Measured"], ((what, f"{value:.3g}") for what, value in measured.items()))
 
 
 def on_threads(count):

@@ -165,7 +165,6 @@ def batches(postgres, options):
                 f"Throughput on {small.count:,} kernels: the farm's over embedded mode's",
                 f"{farm:.1f} s, {statistics.median(seconds['embedded']):.1f} s",
                 f"{statistics.median(ratios(seconds['embedded'], seconds['farm'])):.0%}",
-                "at least 70%",
             )
         if "growth" in options.parts:
             large = draw("large", 10 * small.count)
@@ -175,13 +174,11 @@ def batches(postgres, options):
                 f"Time for {large.count:,} kernels over that for {small.count:,}",
                 f"{run.seconds:.1f} s, {farm:.1f} s",
                 f"{run.seconds / farm:.1f}",
-                "at most 12",
             )
             yield (
                 f"Time for one kernel behind those {large.count:,}, over theirs",
                 f"{behind:.1f} s, {run.seconds:.1f} s",
                 f"{behind / run.seconds:.1%}",
-                "at most 5%",
             )
 
 
@@ -216,13 +213,12 @@ def lookups(postgres, options):
         sides = {n: stack.enter_context(looking_up(postgres, n)) for n in (options.artifacts, 1000)}
         interleave(sides, 100)
         many, few = (statistics.quantiles(x, n=100) for x in interleave(sides, options.lookups).values())
-    for percentile, target in ((50, ""), (99, "at most 2")):
+    for percentile in (50, 99):
         ours, theirs = 1000 * many[percentile - 1], 1000 * few[percentile - 1]
         yield (
             f"Lookup p{percentile} with {options.artifacts:,} artifacts over that with 1,000",
             f"{ours:.1f} ms, {theirs:.1f} ms",
             f"{ours / theirs:.2f}",
-            target,
         )
 
 
@@ -245,7 +241,7 @@ def main():
             if "lookup" in options.parts:
                 rows.extend(lookups(postgres, options))
     finally:  # a late failure should not cost the earlier figures
-        print_table([f"On {usable_cpus()} cores", "Measured", "Ratio", "Target"], rows)
+        print_table([f"On {usable_cpus()} cores", "Measured", "Ratio"], rows)
 
 
 if __name__ == "__main__":

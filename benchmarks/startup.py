@@ -14,7 +14,7 @@ from huggingface_hub import snapshot_download
 
 from benchmarks import bundles, networks, runtimes
 from benchmarks.harness import check_answers, interleave, ratios, spread, table
-from benchmarks.report import Goal, goals, on_threads
+from benchmarks.report import figures, on_threads
 
 # The same models, as transformers loads them.
 MODELS = {
@@ -53,7 +53,7 @@ def rounds(sides, count):
 
 
 def measure(model, case, folder, options):
-    """For each number of threads, the goals and the rows."""
+    """For each number of threads, the summary figures and the rows."""
     path, bundle, inputs = str(case.path), str(bundles.untuned(case, folder)), str(folder / "inputs.npz")
     np.savez(inputs, **case.inputs)
     expected = runtimes.onnx_runtime(path, {}, 1)(case.inputs)
@@ -69,11 +69,7 @@ def measure(model, case, folder, options):
         seconds, peaks = rounds(sides, options.rounds)
         what = f"{model}, {on_threads(threads)}"
         times, memory = ({k: ratios(x[k], x["ONNX Runtime"]) for k in sides} for x in (seconds, peaks))
-        aims = [
-            Goal(f"{what}: warm cache, time over ONNX Runtime's", median(times["Warm cache"]), most=2.5),
-            Goal(f"{what}: bundle, time over ONNX Runtime's", median(times["Bundle"]), most=0.8),
-            Goal(f"{what}: bundle, memory over ONNX Runtime's", median(memory["Bundle"]), most=1),
-        ]
+        summary = {f"{what}: bundle, memory over ONNX Runtime's": median(memory["Bundle"])}
         rows = [
             (what, k, f"{median(seconds[k]):.2f}", spread(times[k]), f"{median(peaks[k]):.0f}") for k in sides
         ]
@@ -85,10 +81,10 @@ def measure(model, case, folder, options):
             lead, ratio = (
                 median(cold["torch"]) / median(seconds[k]) for k in ("Empty cache", "ONNX Runtime")
             )
-            aims.insert(0, Goal(f"{what}: empty cache, times faster than torch.compile", lead, least=15))
-            figures = f"{median(cold['torch']):.2f}", f"{ratio:.2f}", f"{median(peaks['torch']):.0f}"
-            rows.append((what, "torch.compile, empty cache", *figures))
-        yield aims, rows
+            summary[f"{what}: empty cache, times faster than torch.compile"] = lead
+            cells = f"{median(cold['torch']):.2f}", f"{ratio:.2f}", f"{median(peaks['torch']):.0f}"
+            rows.append((what, "torch.compile, empty cache", *cells))
+        yield summary, rows
 
 
 def section(options):
@@ -96,7 +92,7 @@ def section(options):
         cases = networks.chosen(MODELS, options.only)
         results = [x for model, case in cases.items() for x in measure(model, case, Path(folder), options)]
     if results:
-        yield goals(*(goal for aims, _ in results for goal in aims))
+        yield figures({what: value for summary, _ in results for what, value in summary.items()})
         yield table(
             ["Model", "Start", "Seconds", "Over ONNX Runtime's", "Peak MB"],
             (row for _, rows in results for row in rows),

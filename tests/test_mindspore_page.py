@@ -1,11 +1,11 @@
-"""The page for MindSpore users names real code, and leaves out no function."""
+"""The table of what was ported from MindSpore names real code, and leaves out no function."""
 
 import pkgutil
 import re
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-PAGE = (ROOT / "docs" / "mindspore.md").read_text()
+PAGE = (ROOT / "docs" / "contributing" / "porting.md").read_text()
 
 
 def exists(symbol):
@@ -23,7 +23,7 @@ def test_every_symbol_exists():
 
 
 def test_every_test_exists():
-    tests = re.findall(r"\[`(test_\w+)`\]\(\.\./(tests/[\w/]+\.py)\)", PAGE)
+    tests = re.findall(r"\[`(test_\w+)`\]\(\.\./\.\./(tests/[\w/]+\.py)\)", PAGE)
     assert len(tests) == len(re.findall(r"\btest_\w+`", PAGE)) > 0
     assert [name for name, file in tests if f"def {name}(" not in (ROOT / file).read_text()] == []
 

@@ -1,4 +1,5 @@
 # Every replica of the service reports the whole farm, so these take `max` over instances, and never `sum`.
+# A worker serves several queues, so never sum farm_pool_workers over them. A job is in only one queue.
 groups:
   - name: kernel-farm
     rules:

@@ -1,4 +1,4 @@
-"""Rewrite the table of ops in docs/onnx.md: `python -m tests.conformance.op_table`."""
+"""Rewrite the table of ops in docs/reference/onnx.md: `python -m tests.conformance.op_table`."""
 
 from pathlib import Path
 
@@ -7,7 +7,7 @@ from onnx import defs
 from farm.formats.onnx.converters import CONVERTERS
 from farm.formats.onnx.functions import defining_schema
 
-PAGE = Path(__file__).parents[2] / "docs" / "onnx.md"
+PAGE = Path(__file__).parents[2] / "docs" / "reference" / "onnx.md"
 HEADER = "| At opset "
 
 

@@ -49,12 +49,12 @@ assert not driver.broken and not any("Memcpy" in name for name in driver.calls -
     assert python("-c", script).stderr == ""
 
 
-def test_the_goals_are_of_what_was_timed(capsys):
+def test_the_figures_are_of_what_was_timed(capsys):
     kernels = [{"ours": 4, "copy": 3}, {"ours": 1, "compiled": 2}, {"ours": 8, "compiled": 1}, {}]
     report(kernels, {})
     *_, share, mean = capsys.readouterr().out.strip().splitlines()
-    assert share.endswith("| 0.75 | at least 0.8 | **no** |")
-    assert mean.endswith("| 2 | at most 1 | **no** |")
+    assert share.endswith("| 0.75 |")
+    assert mean.endswith("| 2 |")
 
 
 def test_pytorch_computes_the_same_kernels(golden, corpus):

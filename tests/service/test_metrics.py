@@ -147,4 +147,4 @@ def test_the_manual_and_the_rules_name_real_metrics(service):
     served = {name for name, _ in scrape(service).values}
     assert named("examples/prometheus/rules.yml") <= served
     families = {re.sub("_(bucket|count|sum)$", "", name) for name in served}
-    assert named("docs/monitoring.md") == families
+    assert named("docs/guides/monitoring.md") == families
