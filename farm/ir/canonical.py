@@ -1,4 +1,11 @@
-"""One form for all the graphs that differ only in names and order, so that they share a key."""
+"""One form for all the graphs that differ only in names and order, so that they share a key.
+
+Outputs and symbols are ordered by structure (see `colouring`), and everything else by first visit:
+
+    given        inputs a[seq], b[seq], with seq in 3..100      return Exp(b) - a
+    canonical    inputs %0[s0], %1[s0], with s0 in 2..128       return Exp(%0) - %1
+    binding      inputs=(1, 0): the canonical graph's first input is the given one's second
+"""
 
 from __future__ import annotations
 
@@ -26,7 +33,7 @@ def canonicalise(graph: Graph, symbols: Sequence[Symbol] | None = None) -> tuple
 
     The binding counts positions in `symbols`, which are the graph's own unless given.
     """
-    # Unused inputs go first, because they would colour the symbols that they mention.
+    # Unused inputs are dropped first, or they would affect the order of the symbols that they mention.
     used = _in_order(graph.merge_equal_nodes(), range(len(graph.outputs)))
     outputs, symbol_order = structural_order(used)
     ordered = _in_order(used, outputs)
@@ -43,7 +50,7 @@ def canonicalise(graph: Graph, symbols: Sequence[Symbol] | None = None) -> tuple
 
 
 def _in_order(graph: Graph, order: Sequence[int]) -> Graph:
-    """With its outputs in this order, and only the inputs that they read or overwrite, by first visit."""
+    """The graph with its outputs in this order, and the inputs that they use in order of first visit."""
     outputs = tuple(graph.outputs[n] for n in order)
     targets = {output: graph.inputs[target] for output, target in graph.aliases}
     overwritten = {new: targets[old] for new, old in enumerate(order) if old in targets}

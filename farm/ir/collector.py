@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def uncollected() -> Iterator[None]:
-    """Nodes form no cycles, yet searching them for some takes a quarter of the time on 100,000."""
+    """Pause the garbage collector. Nodes form no cycles, and on 100,000 it takes a quarter of the time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -70,7 +70,7 @@ class _Colouring:
             self.visits += 2 * len(vertices)
 
     def separate(self, vertices: list[int]) -> None:
-        """Give each its own colour. Those that stay alike can swap places, so any may go first."""
+        """Give each of these vertices a distinct colour. Tied ones are symmetric, so any may be picked."""
         while self.visits < MAX_VISITS:
             self.refine()
             counts = Counter(self.colours[v] for v in vertices)

@@ -271,7 +271,7 @@ def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
 
 
 def typical(size: Dim) -> int:
-    """A positive number to plan for. It decides how fast things run, never whether they are right."""
+    """A positive estimate of the size, for heuristics. It affects speed, and never correctness."""
     if isinstance(size, Expr):
         size = int(bounds(size.substitute({s: s.typical for s in size.symbols}))[0])
     return max(size, 1)
@@ -373,7 +373,7 @@ def _divide_terms(dividend: Dim, divisor: Dim) -> tuple[Dim, Dim]:
 
 
 def _add(terms: dict[Monomial, int], dim: Dim, times: int) -> dict[Monomial, int]:
-    """In place: a sum needs its normal form only at the end."""
+    """Add `dim * times` to `terms` in place. The caller normalises the sum once, at the end."""
     for atoms, coefficient in terms_of(dim).items():
         terms[atoms] = terms.get(atoms, 0) + coefficient * times
     return terms

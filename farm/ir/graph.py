@@ -80,13 +80,13 @@ class Graph:
 
     @cached_property
     def symbols(self) -> tuple[Symbol, ...]:
-        """In first-seen order, parameters first. A kernel takes their values in this order."""
+        """The graph's symbols in first-seen order, parameters first. A kernel takes them in this order."""
         dims = dict.fromkeys(dim for node in (*self.parameters, *self.nodes) for dim in node.op.dims())
         # Within one expression s2 comes before s10, so that naming symbols by position keeps their order.
         return symbols_of(s for dim in dims for s in sorted(dim.symbols, key=lambda s: (len(s.name), s.name)))
 
     def is_read_once(self, node: Node) -> bool:
-        """Whether a rewrite may change it for its one reader's sake."""
+        """Whether the node has one use and is not an output, so that a rewrite may change it freely."""
         return len(self.readers[node]) == 1 and node not in self.output_set
 
     def reference_counts(self) -> Counter[Node]:
@@ -125,7 +125,7 @@ class Graph:
         return self.through(new)
 
     def through(self, new: Mapping[Node, Node]) -> Graph:
-        """The graph of the nodes that stand for its parameters, outputs and effects."""
+        """The graph with its parameters, outputs and effects replaced by their images in `new`."""
         inputs, outputs, weights, effects = (
             tuple(new[node] for node in nodes)
             for nodes in (self.inputs, self.outputs, self.weights, self.effects)
@@ -141,7 +141,7 @@ class Graph:
                 raise FarmError(f'"{node.name}" is typed {node.type}, but {node.op.name} gives {inferred}')
 
     def check_wiring(self) -> None:
-        """All that can be wrong with a graph whose nodes were made by calling their ops."""
+        """Check everything but the types, which are already right if nodes were made by calling their ops."""
         parameters = self.parameters
         if len(set(parameters)) < len(parameters) or not all(isinstance(x.op, Parameter) for x in parameters):
             raise FarmError("a graph's inputs and weights must be distinct parameters")

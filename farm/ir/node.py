@@ -64,7 +64,7 @@ class Op:
 
     @property
     def stated_attributes(self) -> dict[str, Any]:
-        """Those that differ from their defaults. Keys have only these, so a new attribute changes no key."""
+        """The attributes that differ from their defaults. Only these are stored, and hashed into keys."""
         cls = type(self)
         return {name: x for name, x in vars(self).items() if x != getattr(cls, name, dataclasses.MISSING)}
 

@@ -8,7 +8,7 @@ from farm.ops.elementwise import Floor, Rem
 
 
 def sign(x: Node) -> Node:
-    """A zero and a NaN stay as they are."""
+    """-1 or 1 by the sign of `x`. A zero or a NaN is returned as it is."""
     return where(x > 0, 1, where(x < 0, -cast(x < 0, x.dtype), x))
 
 

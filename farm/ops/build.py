@@ -76,7 +76,7 @@ def pad(x: Node, before: Sequence[Dim], after: Sequence[Dim], fill: Operand = 0)
 
 
 def axis_of(axis: int, rank: int) -> int:
-    """An axis that may count from the end, as one that does not."""
+    """Normalise an axis, which may be negative, to `0..rank-1`."""
     if not -rank <= axis < rank:
         raise FarmError(f"axis {axis} is out of range for a tensor with {rank} axes")
     return axis % rank

@@ -21,7 +21,7 @@ class Contraction(Op):
         raise NotImplementedError
 
     def is_dense(self, operands: Sequence[TensorType]) -> bool:
-        """Whether all of the second operand meets every row of the first, as a dense layer's weights do."""
+        """Whether every row of the first operand is multiplied by the same matrix, as in a dense layer."""
         return False
 
 

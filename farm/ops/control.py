@@ -57,10 +57,10 @@ class Switch(Nested, pattern=Pattern.CONTROL):
 
 
 class Loop(Nested, pattern=Pattern.CONTROL):
-    """A tail call: while the first value of the state is 1, its one body gives the next state.
+    """A while loop: as long as the first value of the state is 1, the one body computes the next state.
 
     The first `carried` operands are the state, and the body's inputs declare its shapes. The results are the
-    last state, and then for each further output of the body a vector of all its elements from every pass.
+    last state and, for each further output of the body, a vector of its elements from every iteration.
     """
 
     carried: int
@@ -97,7 +97,7 @@ def paired_dims(declared: Iterable[Shape], found: Iterable[Node]) -> list[tuple[
 
 
 def new_values(pairs: Sequence[tuple[Dim, Dim]], known: Container[Symbol]) -> dict[Symbol, Dim]:
-    """What these (declared, found) dimensions make of the symbols that are not yet known."""
+    """The values that these (declared, found) dimensions give to the symbols that are not yet known."""
     return {dim: found for dim, found in reversed(pairs) if isinstance(dim, Symbol) and dim not in known}
 
 

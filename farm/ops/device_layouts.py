@@ -1,6 +1,6 @@
-"""MindSpore's device formats. Each is written once, as the way from a logical tensor to its device form.
+"""MindSpore's device formats. Each is defined once, as a function from a logical tensor to its layout.
 
-The device shape, its range and the way back all follow from that.
+The device shape, its range and the inverse are all derived from that function.
 """
 
 from __future__ import annotations

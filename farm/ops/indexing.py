@@ -27,14 +27,14 @@ def positions(x: Node, axis: int) -> Node:
 
 
 def cut(x: Node, cuts: Mapping[int, Cut]) -> Node:
-    """The axes that `cuts` leaves out stay whole."""
+    """Slice `x` along the axes in `cuts`. The others stay whole."""
     whole = [(0, 1, dim) for dim in x.shape]
     chosen = [cuts.get(axis, kept) for axis, kept in enumerate(whole)]
     return x if chosen == whole else Slice(*zip(*chosen, strict=True))(x)
 
 
 def from_start(index: Dim, size: Dim) -> Dim:
-    """An index that may count from the end, as one that does not."""
+    """Normalise an index, which may be negative, so that it counts from the start."""
     if isinstance(index, int) and not isinstance(size, int) and abs(index) >= FAR_END:
         return size if index > 0 else -1
     return index + less(index, 0) * size

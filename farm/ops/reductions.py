@@ -14,7 +14,7 @@ from farm.ops.movement import check_axes
 
 
 class Reduction(Op):
-    """The type rule of every op that collapses axes. No axes means none."""
+    """The base of every op that collapses axes. If `axes` is empty, nothing is reduced."""
 
     axes: tuple[int, ...]
     keep_dims: bool

@@ -50,7 +50,7 @@ def _evaluate(
 
 
 def _control(node: Node, operands: list[Array], apply: _Apply, sizes: dict[Symbol, Dim]) -> list[Array]:
-    """The results. The symbols that it gives values to are added to `sizes`."""
+    """Run a control op and return its results. The symbols that it defines are added to `sizes`."""
     op, results = node.op, []
     if isinstance(op, Match):
         sizes |= _unified([(op.dim,)], [(int(operands[0]),)], sizes)

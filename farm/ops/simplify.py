@@ -26,7 +26,7 @@ def _drop_identity(node: Node) -> Node | None:
 
 
 def _merge_pair(node: Node) -> Node | None:
-    """Two of a kind in a row are one."""
+    """Merge two consecutive reshapes, broadcasts, transposes or casts into one."""
     inner = node.inputs[0]
     match node.op, inner.op:
         case (ops.Reshape(), ops.Reshape()) | (ops.Broadcast(), ops.Broadcast()):
@@ -39,7 +39,7 @@ def _merge_pair(node: Node) -> Node | None:
 
 
 def _prefer_plain_view(node: Node) -> Node | None:
-    """Any view of a fill is a fill, and a view that moves no element is a reshape."""
+    """A view of a broadcast constant is a broadcast, and a view that moves no element is a reshape."""
     if not isinstance(node.op, ops.Reshape | ops.Transpose | ops.Broadcast):
         return None
     x = node.inputs[0]
@@ -106,7 +106,7 @@ RULES: dict[Pattern, tuple[Rule, ...]] = {
 
 
 def simplify(graph: Graph) -> Graph:
-    """Parameters, aliases and the number of outputs stay as they are."""
+    """Apply `RULES` and merge equal nodes. Parameters, aliases and the number of outputs do not change."""
     simple = set(graph.parameters)
     known: dict[tuple[Op, tuple[Node, ...]], Node] = {}
 

@@ -76,7 +76,7 @@ def convolve_by_patches(op: Conv, x: Node, filters: Node) -> Node:
     if groups == 1:
         columns = transpose(reshape(filters, (count, depth)), (1, 0))
         result = MatMul()(reshape(patches, (product(places), depth)), columns)
-    elif width == 1:  # no two groups share any work, so they fill the vector
+    elif width == 1:  # depthwise: groups share no work, so vectors run along them
         weights = reshape(transpose(filters, (*range(1, x.rank), 0)), (*sizes, groups, each))
         terms = widen(reshape(patches, (*patches.shape, 1))) * widen(weights)
         result = cast(ReduceSum(tuple(range(len(places), last)), False)(terms), x.dtype)

@@ -24,10 +24,14 @@ def top_k(x: Node, k: Dim, *, largest: bool) -> tuple[Node, Node]:
 
     Equal elements keep their order, and NaN is above every number.
     """
-    return _picked(x, k, largest) if isinstance(k, int) and 0 < k <= _FEW else _merged(x, k, largest)
+    return (
+        _by_selection(x, k, largest)
+        if isinstance(k, int) and 0 < k <= _FEW
+        else _by_merge_sort(x, k, largest)
+    )
 
 
-def _picked(x: Node, k: int, largest: bool) -> tuple[Node, Node]:
+def _by_selection(x: Node, k: int, largest: bool) -> tuple[Node, Node]:
     combine, extreme = (Maximum, ReduceMax) if largest else (Minimum, ReduceMin)
     column, size = positions(x, 1), dim_value(x.shape[1], DType.INT64)
     free, chosen = constant(1, DType.BOOL), []
@@ -43,7 +47,7 @@ def _picked(x: Node, k: int, largest: bool) -> tuple[Node, Node]:
     return take(x, [positions(x, 0), columns], OutOfRange.IGNORE), columns
 
 
-def _merged(x: Node, k: Dim, largest: bool) -> tuple[Node, Node]:
+def _by_merge_sort(x: Node, k: Dim, largest: bool) -> tuple[Node, Node]:
     """A merge sort that cuts each run to `k`, and in which every element finds its own place."""
     rows, runs = x.shape
     last = (

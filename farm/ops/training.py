@@ -12,7 +12,7 @@ from farm.ops.movement import check_axes
 
 
 class GeLUGrad(Composite, operands="dy x"):
-    """Of the approximation by tanh."""
+    """The gradient of GeLU's tanh approximation."""
 
 
 class FastGeLUGrad(Composite, operands="dy x"): ...

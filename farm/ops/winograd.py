@@ -1,7 +1,8 @@
-"""Convolution with fewer multiplications, by Winograd's method.
+"""Convolution with fewer multiplications, by Winograd's method F(m x m, 3 x 3), where m is `tile`.
 
-A tile of the input and the filter are both evaluated at a few points, as polynomials. There, convolving is
-multiplying, which over many tiles and channels is one MatMul for each point. Interpolation gives the results.
+An input tile `d` and a filter `g` are evaluated at a few points, as polynomials, where convolving them is
+multiplying. Interpolation then gives the tile of results, `Aᵀ ((G g Gᵀ) * (Bᵀ d B)) A`. Over many tiles and
+channels, the products are one MatMul for each point. A 2x2 tile takes 16 products instead of 36.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ from farm.ops.movement import Pad, Windows, check_axes
 Matrix = tuple[tuple[float, ...], ...]
 
 TAPS = 3
-# By the side of a tile of results. Against the usual 1 and 2, these points lose a third as much to rounding.
+# The interpolation points for each tile size. They give a third of the error of the usual 1 and 2.
 _POINTS = {2: (0.0, 1.0, -1.0), 4: (0.0, 0.625, -0.625, 1.5, -1.5)}
 TILES = tuple(_POINTS)
 _MAX_TRANSFORMED = 64  # elements, which a kernel holds all at once
@@ -54,8 +55,8 @@ class Transform(Op, pattern=Pattern.OPAQUE):
         return x
 
 
-def _matrices(tile: int) -> list[Matrix]:
-    """For the data, the filter and the results. The last point of each is infinity."""
+def _transform_matrices(tile: int) -> list[Matrix]:
+    """The input, filter and output transforms: Bᵀ, G and Aᵀ. The last point of each is infinity."""
     points = _POINTS[tile]
     others = [[q for q in points if q != p] for p in points]
     data = [[*polynomial.polyfromroots(roots), 0] for roots in others] + [polynomial.polyfromroots(points)]
@@ -94,21 +95,32 @@ class Winograd(Contraction, pattern=Pattern.CONTRACTION):
 
 def transform_filters(filters: Node, tile: int) -> Node:
     """A `Conv`'s filters `[out, 3, 3, in]` as a matrix for each point: `[points, in, out]`."""
-    transformed = Transform((0, 1), _matrices(tile)[1])(transpose(filters, (1, 2, 3, 0)))
+    transformed = Transform((0, 1), _transform_matrices(tile)[1])(transpose(filters, (1, 2, 3, 0)))
     return reshape(transformed, (product(transformed.shape[:2]), *transformed.shape[2:]))
 
 
 def convolve_by_tiles(op: Winograd, x: Node, filters: Node) -> Node:
     """A `Winograd` in primitives."""
     x, tile = pad(x, op.before, op.after), op.tile
-    for_data, _, for_results = _matrices(tile)
-    (batch, *space, channels), count, side = x.shape, filters.shape[-1], len(for_data)
+    input_transform, _, output_transform = _transform_matrices(tile)
+    (batch, *space, channels), out_channels, input_tile = x.shape, filters.shape[-1], len(input_transform)
     sizes = [size - (TAPS - 1) for size in space]
-    down, across = (ceil_divide(size, tile) for size in sizes)
-    x = pad(x, (0, 0, 0, 0), (0, down * tile - sizes[0], across * tile - sizes[1], 0))
-    tiles = transpose(Windows(3, side, tile, 1)(Windows(1, side, tile, 1)(x)), (2, 4, 0, 1, 3, 5))
-    left = reshape(Transform((0, 1), for_data)(tiles), (side * side, batch * down * across, channels))
-    products = reshape(transpose(MatMul()(left, filters), (1, 0, 2)), (left.shape[1], side, side, count))
-    y = reshape(Transform((1, 2), for_results)(products), (batch, down, across, tile, tile, count))
+    tile_rows, tile_columns = (ceil_divide(size, tile) for size in sizes)
+    x = pad(x, (0, 0, 0, 0), (0, tile_rows * tile - sizes[0], tile_columns * tile - sizes[1], 0))
+    tiles = transpose(Windows(3, input_tile, tile, 1)(Windows(1, input_tile, tile, 1)(x)), (2, 4, 0, 1, 3, 5))
+    left = reshape(
+        Transform((0, 1), input_transform)(tiles),
+        (input_tile * input_tile, batch * tile_rows * tile_columns, channels),
+    )
+    products = reshape(
+        transpose(MatMul()(left, filters), (1, 0, 2)), (left.shape[1], input_tile, input_tile, out_channels)
+    )
+    y = reshape(
+        Transform((1, 2), output_transform)(products),
+        (batch, tile_rows, tile_columns, tile, tile, out_channels),
+    )
     y = transpose(y, (0, 1, 3, 2, 4, 5))
-    return crop(reshape(y, (batch, down * tile, across * tile, count)), (batch, *sizes, count))
+    return crop(
+        reshape(y, (batch, tile_rows * tile, tile_columns * tile, out_channels)),
+        (batch, *sizes, out_channels),
+    )

@@ -1,4 +1,9 @@
-"""Placing intermediate tensors in the slots of one arena."""
+"""Buffer assignment: placing intermediate tensors in the slots of one arena, by reference counts.
+
+a = f(x)     1024 bytes    slot 0
+b = g(a)      256 bytes    slot 1; slot 0 is then free
+c = h(b)     2048 bytes    slot 0, which grows to 2048
+"""
 
 from __future__ import annotations
 

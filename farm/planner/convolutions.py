@@ -10,7 +10,7 @@ from farm.ir.dims import ceil_divide, typical
 from farm.planner.names import named_after
 from farm.planner.transposes import on_transposed
 
-# What else a convolution costs, in multiplications.
+# The costs of transforming an element and of fetching a weight, counted in multiplications.
 TRANSFORMED_ELEMENT = 40
 FETCHED_WEIGHT = 12  # from memory, which the multiplications hide when there are enough of them
 WORTHWHILE = 0.8  # of the plain method's cost, since the weights grow

@@ -28,7 +28,7 @@ def constant_nodes(graph: Graph) -> set[Node]:
 def hoist_constants(graph: Graph) -> tuple[Graph, list[Node]]:
     """The graph that is left for each run, and for each of its weights the node that gives the value."""
     constants = constant_nodes(graph)
-    # The most elements of any weight behind each node: what a broadcast has multiplied is not worth storing.
+    # For each node, the size of the largest weight that it comes from. A broadcast of one is not stored.
     largest = {node: typical(node.type.size) for node in graph.weights}
     for node in graph.nodes:
         if node in constants:

@@ -36,7 +36,7 @@ class _Cluster:
 
 
 def merge_scopes(graph: Graph, scopes: list[Scope]) -> list[Scope]:
-    """Takes scopes with one output each, in an order to run them in, and keeps such an order."""
+    """Merge scopes that have one output each. Both the argument and the result are in execution order."""
     clusters: dict[Node, _Cluster] = {}  # by each output
     readers: dict[Node, list[Node]] = defaultdict(list)  # the outputs of the scopes that read each tensor
     barrier = -1  # nothing moves across a control op, as it may give a size its value
@@ -57,7 +57,11 @@ def merge_scopes(graph: Graph, scopes: list[Scope]) -> list[Scope]:
         barrier = position if output.op.pattern is Pattern.CONTROL else barrier
         for partner, shared in partners(scope):
             first, second = sorted((clusters[partner], clusters[output]), key=lambda x: x.position)
-            pays = first is not second and first.position > barrier and _pays(first, second, shared, clusters)
+            pays = (
+                first is not second
+                and first.position > barrier
+                and _is_profitable(first, second, shared, clusters)
+            )
             if pays and (place := _place_for_both(first, second)) is not None:
                 _absorb(first, second, place)
                 clusters.update((member.outputs[0], first) for member in second.scopes)
@@ -77,12 +81,12 @@ def merge_scopes(graph: Graph, scopes: list[Scope]) -> list[Scope]:
 
 
 def _extent(scope: Scope) -> Dim:
-    """Its output, or the largest tensor that it reduces."""
+    """The elements that the scope loops over: its output's, or those of the largest tensor it reduces."""
     reduced = (node.inputs[0] for node in scope.body.nodes if node.op.pattern is Pattern.REDUCE)
     return max((x.type.size for x in (*scope.outputs, *reduced)), key=typical)
 
 
-def _pays(first: _Cluster, second: _Cluster, shared: Node, clusters: dict[Node, _Cluster]) -> bool:
+def _is_profitable(first: _Cluster, second: _Cluster, shared: Node, clusters: dict[Node, _Cluster]) -> bool:
     copies = any(x.patterns <= {Pattern.VIEW, Pattern.LEAF} for x in (first, second))
     if copies or first.size + second.size > MAX_NODES or Pattern.CONTRACTION in second.patterns:
         return False

@@ -169,7 +169,7 @@ def _convolved(x: Node, origin: Shape, axes: Sequence[_Factors], matrix: Node, n
 
 
 def _grouped(x: Node, groups: Iterable[Iterable[int]]) -> Node:
-    """With its axes in this order, and those of each group merged."""
+    """`x` with its axes in this order, and those of each group merged."""
     listed = list(map(list, groups))
     moved = ops.transpose(x, list(chain(*listed)))
     return ops.reshape(moved, [product(x.shape[n] for n in group) for group in listed])

@@ -75,6 +75,6 @@ def _parameter_buffers(graph: Graph) -> list[Buffer]:
 def _result_buffers(graph: Graph, writer: Writer) -> list[Buffer]:
     in_place = {output: Buffer(Space.INPUT, target) for output, target in graph.aliases}
     return [
-        in_place.get(n, Buffer(Space.OUTPUT, n)) if writer.is_foreseen(x) else writer.cell()
+        in_place.get(n, Buffer(Space.OUTPUT, n)) if writer.has_known_shape(x) else writer.cell()
         for n, x in enumerate(graph.outputs)
     ]

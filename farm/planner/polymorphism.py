@@ -1,4 +1,9 @@
-"""One kernel for weights of many sizes: a kernel that runs once takes longer to build than to run."""
+"""Shape polymorphism for the `init` routine, so that weights of many sizes share one kernel.
+
+A kernel that runs once takes longer to build than to run. So its large sizes become symbols:
+
+    Pack(w[384, 1536])    becomes    Pack(w[16*a, 16*b]),  launched with a = 24 and b = 96
+"""
 
 from __future__ import annotations
 
@@ -13,11 +18,11 @@ from farm.ir import Dim, Graph, Node, Parameter, Shape, Symbol
 from farm.ir.dims import at_most, exact_quotient, product
 
 
-def generalise(scope: Graph) -> tuple[Graph, dict[Symbol, int]]:
-    """A scope of fixed shapes with a symbol for each large size, and the values that give it back.
+def with_symbolic_sizes(scope: Graph) -> tuple[Graph, dict[Symbol, int]]:
+    """The scope with a symbol in place of each large size, and the values of those symbols.
 
-    The sizes stay multiples of a panel, so that no loop gains a remainder. A scope whose shapes agree only
-    at its own sizes is left as it is.
+    The sizes stay multiples of a panel, so that no loop gains a remainder. A scope that is well typed only at
+    its own sizes is returned unchanged.
     """
     sizes = [n for x in scope.parameters for n in ops.static(*x.shape) if n > ops.PANEL and not n % ops.PANEL]
     symbols = {size: Symbol(f"panels{size}", 1) for size in sizes}
@@ -46,7 +51,7 @@ def _always_fits(cut: ops.Slice, operand: Shape) -> bool:
 
 
 def _regrouped(reshape: Node, operand: Shape, dims: Mapping[Dim, Dim]) -> Iterator[Dim]:
-    """Its shape, over an `operand` with symbols. The outermost axis that can takes up what is left over."""
+    """The reshape's target shape, given its operand's symbolic shape."""
     old, sizes = ops.static(*reshape.inputs[0].shape), ops.static(*reshape.shape)
     start = first = 0
     for end in range(1, len(old) + 1):
@@ -59,7 +64,7 @@ def _regrouped(reshape: Node, operand: Shape, dims: Mapping[Dim, Dim]) -> Iterat
 
 
 def _shared(elements: Dim, sizes: tuple[int, ...], dims: Mapping[Dim, Dim]) -> Shape:
-    """So many elements, over axes of these sizes."""
+    """Symbolic `sizes` whose product is `elements`. The outermost axis that can takes the quotient."""
     for others in (tuple(dims.get(size, size) for size in sizes), sizes):
         for n in (n for n, size in enumerate(sizes) if size > 1):
             if rest := exact_quotient(elements, product(others[:n] + others[n + 1 :])):

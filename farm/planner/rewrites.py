@@ -32,7 +32,7 @@ def rewrite(graph: Graph) -> tuple[Graph, list[Node]]:
 
 
 def _rewrite_bodies(graph: Graph, constants: Container[Node]) -> Graph:
-    """What a control op's bodies would compute from constants alone, they are given as operands instead."""
+    """Rewrite each control op's bodies, and hoist their constant work out as new operands of the op."""
 
     def rule(old: Node, node: Node) -> Node:
         if not isinstance(op := node.op, ops.Nested):

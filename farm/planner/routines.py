@@ -1,4 +1,12 @@
-"""Writing a graph as instructions: a launch for each scope, and jumps around the bodies of control ops."""
+"""Writing a graph as instructions: a launch for each scope, and jumps around the bodies of control ops.
+
+`y = Switch(i, [Exp(x), Neg(x)])` becomes the following. A *cell* is a buffer that is sized during the run.
+
+            Jump to other, unless i == 0
+            Reserve cell 0;  Launch Exp(x) into it;  Jump to end
+    other:  Reserve cell 0;  Launch Neg(x) into it;  Jump to end
+    end:    Launch a copy of cell 0 into y
+"""
 
 from __future__ import annotations
 
@@ -17,7 +25,7 @@ from farm.ops.cost import flops, traffic
 from farm.planner.arena import assign_slots
 from farm.planner.link import bind
 from farm.planner.names import names_in
-from farm.planner.polymorphism import generalise
+from farm.planner.polymorphism import with_symbolic_sizes
 from farm.planner.scopes import Boundary
 from farm.planner.steps import Step, copy_of, make_steps
 from farm.runtime.plan import (
@@ -40,7 +48,7 @@ from farm.runtime.plan import (
 
 @dataclass(frozen=True)
 class Launched:
-    """What a plan leaves out about a launch."""
+    """The details of a launch that `farm explain` shows, and that the plan does not store."""
 
     launch: Launch
     scope: Graph
@@ -50,7 +58,7 @@ class Launched:
 
 
 def _with_aliases(scope: Graph, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> Graph:
-    """A kernel must know which of its outputs lie over its inputs."""
+    """The scope, with an alias for each output that has the same buffer as an input."""
     aliases = {n: inputs.index(buffer) for n, buffer in enumerate(outputs) if buffer in inputs}
     shaped = (
         ops.reshape(x, scope.inputs[aliases[n]].shape) if n in aliases else x
@@ -87,7 +95,7 @@ class Writer:
     def tensor(self, node: Node) -> Tensor:
         return Tensor(node.dtype, self._dims(node.shape))
 
-    def is_foreseen(self, node: Node) -> bool:
+    def has_known_shape(self, node: Node) -> bool:
         """Whether its shape is known before the routine starts."""
         return self._given.issuperset(symbols_of(node.shape))
 
@@ -97,7 +105,7 @@ class Writer:
     def launch(
         self, scope: Graph, inputs: Sequence[Buffer], outputs: Sequence[Buffer], reason: Boundary
     ) -> None:
-        general, sizes = generalise(scope) if self._runs_once else (scope, {})
+        general, sizes = with_symbolic_sizes(scope) if self._runs_once else (scope, {})
         canonical, binding = canonicalise(general)
         data = document.encode(canonical)
         key = document.digest(data)
@@ -130,10 +138,10 @@ class Writer:
                     self._loop(node, loop, reads, written)
 
     def _place(self, steps: Sequence[Step], placed: Collection[Node]) -> dict[Node, Buffer]:
-        """The arena is laid out before the run, so what a control op gives or sizes goes in a cell."""
+        """Assign buffers. The arena is laid out before the run, so data-dependent tensors go in cells."""
         uses = [(step.reads, step.written) for step in steps]
         unplaced = [x for step in steps for x in step.written if x not in placed]
-        in_arena = {x for x in unplaced if self.is_foreseen(x) and not isinstance(x.op, Part)}
+        in_arena = {x for x in unplaced if self.has_known_shape(x) and not isinstance(x.op, Part)}
         slots, sizes = assign_slots(uses, in_arena)
         buffers = {x: Buffer(Space.ARENA, len(self._arena) + slot) for x, slot in slots.items()}
         self._arena += sizes
@@ -185,7 +193,10 @@ class Writer:
         self._known = after
 
     def _unify(self, node: Node, pairs: Sequence[tuple[Dim, Dim]], fixed: Collection[Symbol]) -> None:
-        """Make each declared dimension the one that is found. Symbols that are not `fixed` may change."""
+        """Emit the checks and assignments that equate each (declared, found) pair of dimensions.
+
+        Symbols that are not `fixed` are assigned, and all else is checked.
+        """
         values = ops.new_values(pairs, fixed)
         limits: list[tuple[Dim, Dim, Dim | None]] = [(x, s.low, s.high) for s, x in values.items()]
         for declared, found in pairs:

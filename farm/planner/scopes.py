@@ -36,10 +36,10 @@ class Scope:
 
     @property
     def operands(self) -> list[Node]:
-        """In the order of the parameters of `body.extract`."""
+        """The tensors that the scope reads, in the order of the parameters of `body.extract`."""
         return [*self.body.input_tensors(), *self.body.weights()]
 
     @property
     def only_reshapes(self) -> bool:
-        """If so it needs no kernel, as its output lies in its operand's memory."""
+        """Whether the scope only reshapes. Then it needs no kernel, and shares its operand's memory."""
         return all(isinstance(x.op, ops.Reshape) for x in self.body.nodes)

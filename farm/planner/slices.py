@@ -33,7 +33,7 @@ class _Part(NamedTuple):
 
 
 def narrow(graph: Graph) -> Graph:
-    """Takes and gives a simplified graph."""
+    """Move slices towards the inputs. Both the argument and the result are simplified graphs."""
     parts = _parts(graph)
 
     def rule(old: Node, operands: list[Node]) -> Node:

@@ -21,38 +21,41 @@ Permutation = tuple[int, ...]
 
 
 def sink_transposes(graph: Graph) -> Graph:
-    """A transpose that would meet no inverse stays where it is, and so costs no more than it did."""
-    awaited = _awaited(graph)
+    """Move each transpose down to an inverse that cancels it. One that would meet none stays put."""
+    downstream = _downstream_transposes(graph)
 
     def rule(old: Node, node: Node) -> Node:
         if isinstance(node.op, ops.Transpose) and isinstance(node.inputs[0].op, ops.Transpose):
             return _transposed(node.inputs[0], node.op.permutation)
-        for x in node.inputs if awaited[old] else ():
-            if isinstance(x.op, ops.Transpose) and (order := _inverse(x.op.permutation)) in awaited[old]:
+        for x in node.inputs if downstream[old] else ():
+            if isinstance(x.op, ops.Transpose) and (order := _inverse(x.op.permutation)) in downstream[old]:
                 return x.op(on_transposed(node, order))
         return node
 
     return graph.rewrite(rule)
 
 
-def _awaited(graph: Graph) -> dict[Node, list[Permutation]]:
-    """For each node that works in any layout, a few of the transposes that it reaches through such nodes."""
-    awaited: dict[Node, list[Permutation]] = {}
+def _downstream_transposes(graph: Graph) -> dict[Node, list[Permutation]]:
+    """For each layout-agnostic node, a few of the transposes that its result reaches through such nodes."""
+    downstream: dict[Node, list[Permutation]] = {}
     for node in reversed(graph.nodes):
         orders = dict.fromkeys(
             order
             for reader in graph.readers[node]
             for order in (
-                [reader.op.permutation] if isinstance(reader.op, ops.Transpose) else awaited[reader]
+                [reader.op.permutation] if isinstance(reader.op, ops.Transpose) else downstream[reader]
             )
             if len(order) == node.rank
         )
-        awaited[node] = list(orders)[: node.rank] if orders and _takes_any_layout(node) else []
-    return awaited
+        downstream[node] = list(orders)[: node.rank] if orders and _takes_any_layout(node) else []
+    return downstream
 
 
 def _takes_any_layout(node: Node) -> bool:
-    """Whether its operands line up with it as in broadcasting. A later one may share no axis instead."""
+    """Whether the op works in any layout: its operands line up with it as in broadcasting.
+
+    An operand other than the first may instead share no axis with the result.
+    """
     if (alignment := node.alignment) is None:
         return False
     return all(

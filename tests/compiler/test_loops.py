@@ -6,7 +6,7 @@ import pytest
 from farm import ops
 from farm.compiler import build
 from farm.compiler.loops.groups import make_groups
-from farm.compiler.loops.stages import make_stages
+from farm.compiler.loops.pipeline import make_stages
 from farm.errors import FarmError
 from farm.ir import Graph, Symbol
 from farm.ir.document import encode
@@ -131,9 +131,9 @@ def test_attention_keeps_no_score_tensor_in_memory(length):
 @pytest.mark.parametrize("length", [512, Symbol("length")])
 def test_attention_keeps_the_scores_of_only_a_few_queries(length):
     (group,) = make_groups(make_stages(expand(attention(2, length))))
-    assert group.band.line.high + 1 == length
+    assert group.blocking.line.high + 1 == length
     scores = {buffer for buffer in group.private if buffer.size == 2 * 8 * length * length}
-    assert scores and scores <= set(group.band.private)
+    assert scores and scores <= set(group.blocking.private)
 
 
 @each_target

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from farm import ops
-from farm.compiler.loops.stages import make_stages
+from farm.compiler.loops.pipeline import make_stages
 from farm.errors import FarmError
 from farm.ir import DType, Graph, Op, Pattern, Symbol
 from farm.planner.split import split

@@ -7,7 +7,7 @@ from farm import ops
 from farm.compiler import build
 from farm.ir import DType, Graph, TensorType, document, parameter
 from farm.planner.planning import plan_graph
-from farm.planner.polymorphism import generalise
+from farm.planner.polymorphism import with_symbolic_sizes
 from farm.runtime.call import call_kernel
 from farm.runtime.targets import target_named
 from farm.workers.verify.verifier import verify
@@ -41,7 +41,7 @@ def rearranged(rng):
 @pytest.mark.parametrize("seed", range(30))
 def test_a_general_kernel_computes_its_scope(seed):
     scope = rearranged(random.Random(seed))
-    general, sizes = generalise(scope)
+    general, sizes = with_symbolic_sizes(scope)
     assert document.encode(general.substitute(sizes)) == document.encode(scope)
     weight = np.random.default_rng(seed).standard_normal(scope.inputs[0].shape, np.float32)
     result, host = np.empty(scope.outputs[0].shape, np.float32), target_named("host")

@@ -10,7 +10,7 @@ from farm.ir.dims import product
 from farm.workers.expanders.elementwise import log1p
 from farm.workers.expanders.registry import expander
 
-SMALLEST_PROBABILITY = 1e-6  # that a cross entropy takes the logarithm of
+SMALLEST_PROBABILITY = 1e-6  # a cross entropy clamps probabilities to this
 
 
 def total(x: Node, axes: tuple[int, ...]) -> Node:

@@ -90,6 +90,6 @@ def _runner(target: Target) -> Image:
 
 
 def packed_weights(graph: Graph) -> list[int]:
-    """A kernel does not say which of its inputs are weights, but only those come packed."""
+    """The positions of the inputs that are packed matrices, and so must be weights."""
     packed = {node.inputs[0] for node in graph.nodes if isinstance(node.op, ops.Unpack)}
     return [n for n, x in enumerate(graph.inputs) if x in packed and isinstance(x.type.size, int)]

@@ -63,7 +63,7 @@ def _start(space: Space, judge: Judge, old_winner: str) -> Progress:
 
 
 def _next_trial(space: Space, seeds: Sequence[str], progress: Progress) -> tuple[str, Progress] | None:
-    """A candidate, and the progress if it loses."""
+    """The next candidate, and the progress to record if it loses."""
     for candidate, move in _candidates(space, seeds, progress):
         if (identity := space.identity(candidate)) and identity not in progress.tried:
             return candidate, replace(progress, tried=(*progress.tried, identity), move=move, exhausted=False)
@@ -71,7 +71,7 @@ def _next_trial(space: Space, seeds: Sequence[str], progress: Progress) -> tuple
 
 
 def _candidates(space: Space, seeds: Sequence[str], progress: Progress) -> Iterator[tuple[str, int]]:
-    """Each with the move to go on from. Moves go round, so every knob has a turn before any has a second."""
+    """Each candidate, with the move to resume from: the seeds, and then one cycle through the moves."""
     for seed in seeds:
         yield seed, progress.move
     for move in range(progress.move, progress.move + len(space.moves)):

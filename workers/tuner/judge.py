@@ -30,7 +30,7 @@ class Judge:
         return statistics.median(timer() for _ in range(5))
 
     def gain(self, candidate: str, best: str) -> float | None:
-        """The ratio of their times, if the candidate is faster beyond doubt, and right."""
+        """The candidate's time over the best's, if it is significantly faster and passes verification."""
         typical, others = self._bench(0), map(self._bench, range(1, len(self._sizes)))
         if not (self._builds(candidate) and self._contest(typical, candidate, best, GAIN, SCREENING_ODDS)):
             return None
@@ -41,7 +41,7 @@ class Judge:
         return None
 
     def stands(self, old_winner: str) -> bool:
-        """Whether it is still right, and the default is not faster beyond doubt."""
+        """Whether an old winner still verifies, and the default is not significantly faster."""
         if not self._builds(old_winner) or self._verifier.fault(self._build(old_winner)):
             return False
         return not self._contest(self._bench(0), "", old_winner, GAIN, CONFIRMING_ODDS)

@@ -57,7 +57,7 @@ class Space:
         return encode_knobs(knobs)
 
     def identity(self, schedule: str) -> str | None:
-        """The same for schedules that give the same loops. None for one that must not be tried."""
+        """A digest of the loops that a schedule gives, or None if the schedule must not be tried."""
         try:
             with contained():
                 loops = self._lowered.schedules(self._target, self._lowered.knobs(schedule))

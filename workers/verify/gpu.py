@@ -18,7 +18,7 @@ from farm.workers import fingerprints
 
 
 class GpuVerifier:
-    """Its child lasts for as long as artifacts pass."""
+    """Verifies artifacts in a child process, which is replaced after any failure."""
 
     def __init__(self, seconds: float) -> None:
         """The child ends itself if one artifact takes this long, even if we have died."""

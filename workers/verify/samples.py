@@ -53,7 +53,7 @@ def affordable_sizes(graph: Graph, size: int, spread: int = 0) -> dict[Symbol, i
 
 
 def sample_inputs(graph: Graph) -> list[Array]:
-    """For a graph with no symbols. If arithmetic takes indices out of range, all integers are zero."""
+    """Inputs for a graph with no symbols. If random ones give an index out of range, integers are zero."""
     inputs = _draw_inputs(graph)
     gathers = Graph(
         graph.inputs, tuple(node for node in graph.nodes if isinstance(node.op, ops.Gather | ops.Scatter))

@@ -1,8 +1,8 @@
 """Comparing a kernel's results with the reference, allowing only what rounding can explain.
 
-The standard is the reference in float64. An element may miss it by a few times what honest runs miss it
-by: the reference in the declared types, and runs that round differently on purpose. So cancellation, or
-a floor or comparison that could go either way, gets room where it happens, and what is exact gets none.
+The expected result is the reference in float64. The tolerance is four times the error of runs that are known
+to be right: the reference in the declared types, and runs with rounding-sized noise (jitter) on every op. So
+it is wide where there is cancellation, or a floor or comparison near its edge, and zero for exact ops.
 """
 
 from __future__ import annotations
@@ -16,8 +16,8 @@ from farm import ops
 from farm.ir import Array, DType, Graph, Node, Pattern
 
 MULTIPLE = 4
-JITTER_ULPS = 8  # twice what the compiler's functions may lose, so that jitter reaches all that they can
-# One run can be lucky, so more are made while an element is in doubt. Only a wrong result needs them all.
+JITTER_ULPS = 8  # twice the error bound of the compiler's inline functions
+# A run can be accurate by luck, so more are made while mismatches remain. Only a wrong result needs all.
 JITTERED_RUNS = 32
 SAMPLE = 4096  # elements that a tensor's typical loss is taken from
 
@@ -30,23 +30,23 @@ def compare(graph: Graph, parameters: Sequence[Array], results: Sequence[Array])
         if (result.dtype, result.shape) != (node.dtype.numpy, node.shape):
             return f"output {n} is {result.dtype}{list(result.shape)}, not {node.type}"
     with np.errstate(all="ignore"):
-        doubts = list(map(_Doubts, results, _run(graph, parameters, None)))
-        runs = _honest_runs(graph, parameters)
-        while wrong := [(n, doubt) for n, doubt in enumerate(doubts) if doubt.positions.size]:
+        mismatches = list(map(_Mismatches, results, _run(graph, parameters, None)))
+        runs = _rounded_runs(graph, parameters)
+        while wrong := [(n, x) for n, x in enumerate(mismatches) if x.positions.size]:
             if (run := next(runs, None)) is None:
-                return "; ".join(f"output {n}: {doubt}" for n, doubt in wrong)
-            for n, doubt in wrong:
-                doubt.excuse(run[n])
+                return "; ".join(f"output {n}: {x}" for n, x in wrong)
+            for n, mismatch in wrong:
+                mismatch.drop_explained(run[n])
     return None
 
 
-class _Doubts:
-    """The elements of one result that differ from the standard by more than any run has yet explained."""
+class _Mismatches:
+    """The elements of one result that differ from `expected` by more than any run has yet explained."""
 
-    def __init__(self, result: Array, standard: Array) -> None:
+    def __init__(self, result: Array, expected: Array) -> None:
         self.shape = result.shape
-        self.result, self.standard = _flat(result), _flat(standard)
-        self.positions = np.flatnonzero(self.result != self.standard)
+        self.result, self.expected = _flat(result), _flat(expected)
+        self.positions = np.flatnonzero(self.result != self.expected)
         self._keep(self._distance(self.result, self.positions) > 0)
 
     def _keep(self, mask: Array) -> None:
@@ -54,7 +54,7 @@ class _Doubts:
 
     def _distance(self, values: Array, positions: Array) -> Array:
         """Zero between NaNs, and infinite between a number and what is not one."""
-        a, b = values[positions], self.standard[positions]
+        a, b = values[positions], self.expected[positions]
         if a.dtype.kind in "iu":
             return np.where(a == b, 0, np.maximum(np.abs(a.astype(np.float64) - b), 1))
         a, b = a.astype(np.float64), b.astype(np.float64)
@@ -63,7 +63,7 @@ class _Doubts:
         gap[odd] = np.where(np.isnan(a[odd]) == np.isnan(b[odd]), 0, math.inf)
         return np.asarray(gap)
 
-    def excuse(self, run: Array) -> None:
+    def drop_explained(self, run: Array) -> None:
         values = _flat(run)
         loss = self._distance(values, self.positions)
         if values.dtype.kind not in "iu":
@@ -71,23 +71,23 @@ class _Doubts:
         self._keep(self._distance(self.result, self.positions) > MULTIPLE * loss)
 
     def _typical_loss(self, values: Array, lossy: bool) -> Array:
-        """What the run loses on a middling element, and at least a rounding if it loses anything."""
+        """The run's median relative error, scaled to each mismatch; at least half an ulp if `lossy`."""
         sample = np.random.default_rng(0).integers(0, values.size, SAMPLE)
-        loss, size = self._distance(values, sample), np.abs(self.standard[sample].astype(np.float64))
+        loss, size = self._distance(values, sample), np.abs(self.expected[sample].astype(np.float64))
         usable = np.isfinite(loss) & np.isfinite(size) & (size > 0)
         relative = float(np.spacing(values.dtype.type(1))) / 2 * lossy
         if usable.any():
             relative = max(relative, float(np.median(loss[usable] / size[usable])))
-        middling = float(np.median(size[usable])) if usable.any() else 0
-        sizes = np.nan_to_num(np.abs(self.standard[self.positions].astype(np.float64)), posinf=0)
-        return np.asarray(relative * np.maximum(sizes, middling))
+        median = float(np.median(size[usable])) if usable.any() else 0
+        sizes = np.nan_to_num(np.abs(self.expected[self.positions].astype(np.float64)), posinf=0)
+        return np.asarray(relative * np.maximum(sizes, median))
 
     def __str__(self) -> str:
         first = self.positions[0]
         index = [int(i) for i in np.unravel_index(first, self.shape)]
         return (
             f"{self.positions.size} of {self.result.size} elements differ; "
-            f"at {index} it is {self.result[first]}, and should be {self.standard[first]}"
+            f"at {index} it is {self.result[first]}, and should be {self.expected[first]}"
         )
 
 
@@ -96,7 +96,7 @@ def _flat(array: Array) -> Array:
     return flat.view(np.uint8) if flat.dtype == np.bool_ else flat
 
 
-def _honest_runs(graph: Graph, parameters: Sequence[Array]) -> Iterator[list[Array]]:
+def _rounded_runs(graph: Graph, parameters: Sequence[Array]) -> Iterator[list[Array]]:
     rng = np.random.default_rng(0)
     for _ in range(JITTERED_RUNS):
         yield _run(graph, parameters, rng)
@@ -104,7 +104,7 @@ def _honest_runs(graph: Graph, parameters: Sequence[Array]) -> Iterator[list[Arr
 
 
 def _run(graph: Graph, parameters: Sequence[Array], rng: np.random.Generator | None) -> list[Array]:
-    """In float64; or with `rng`, in the types that kernels compute in, and with jitter."""
+    """Evaluate the graph in float64 or, given `rng`, in the types that kernels compute in, with jitter."""
 
     def held(array: Array, dtype: DType) -> Array:
         wide = DType.FLOAT64 if rng is None else dtype.computed

@@ -24,7 +24,7 @@ def verify(kernel: bytes, artifact: bytes, target: Target) -> str | None:
 
 
 class Verifier:
-    """For many artifacts of one kernel. Results that have passed once need no reference again."""
+    """Verifies many artifacts of one kernel. Results that have passed once are not compared again."""
 
     def __init__(self, kernel: bytes, target: Target) -> None:
         self._graph, _ = document.decode(kernel)
@@ -63,7 +63,7 @@ class Verifier:
             arguments[overwritten] = outputs[output]
         try:
             call_kernel(artifact, self._target, arguments, outputs, dims)
-        except GpuUnavailable:  # no verdict, which would outlast the machine's trouble
+        except GpuUnavailable:  # record no verdict: it would outlast the machine's trouble
             raise
         except FarmError as error:
             return f"the kernel failed on valid inputs: {error}"

@@ -158,7 +158,7 @@ class Loop:
 
 
 class Function:
-    """Intrinsics need no declaration: LLVM's parser infers their types from the call."""
+    """One LLVM function under construction. Intrinsics need no declaration: the parser infers it."""
 
     def __init__(self, header: str, target: Target) -> None:
         self.target = target
@@ -220,7 +220,7 @@ class Function:
         return known if known.element is element else Value(self, region, known.text, element, lanes)
 
     def call(self, name: str, element: DType, lanes: int, *operands: Value) -> Value:
-        """Of an intrinsic with no effects."""
+        """Call an intrinsic that has no side effects."""
         text = f"call {type_text(element, lanes)} @{name}({', '.join(map(str, operands))})"
         return self.pure(element, lanes, text, *operands)
 
@@ -230,13 +230,14 @@ class Function:
         if index.number == 0:
             return pointer
         if index.region.depth > pointer.region.depth:
-            # Free, and opaque: LLVM would spend a third of a build regrouping the hoisted summands.
+            # `freeze` costs nothing, and stops LLVM from spending a third of a build on reassociating
+            # addresses.
             pointer = self.pure(None, pointer.lanes, f"freeze {pointer}", pointer)
         text = f"getelementptr {type_text(element)}, {pointer}, {index}"
         return self.pure(None, max(pointer.lanes, index.lanes), text, pointer, index)
 
     def field(self, pointer: Value, position: int, element: DType | None) -> Value:
-        """Of a record of 8-byte fields that does not change."""
+        """Load a field of an immutable record whose fields are 8 bytes each."""
         address = self.offset(pointer, DType.INT64, position)
         return self.pure(element, 1, f"load {type_text(element)}, {address}", address)
 
@@ -275,7 +276,7 @@ class Function:
         self._advance([memory])
 
     def barrier(self, instruction: str) -> None:
-        """It makes the stores of other threads visible. They run this code, so they write what it does."""
+        """Emit a barrier. Other threads run this same code, so every written memory gets a new version."""
         self.effect(instruction)
         self._advance(list(self._versions))
 

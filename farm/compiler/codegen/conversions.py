@@ -92,7 +92,7 @@ def _saturate(x: Value, to: DType) -> Value:
 
 
 def _round_to_odd(x: Value) -> Value:
-    """To float32, in such a way that rounding again gives what rounding once would."""
+    """Round to float32 so that a second rounding, to float16, gives the correctly rounded result."""
     near = x.convert("fptrunc", _F32)
     back, bits = near.convert("fpext", DType.FLOAT64), near.bitcast(_U32)
     truncated = (back.intrinsic("fabs") > x.intrinsic("fabs")).select(bits - 1, bits)

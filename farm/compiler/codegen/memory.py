@@ -40,7 +40,10 @@ class Memory(Indices):
         return (first + low, [n - low for n in places]) if max(places) - low < MAX_SPREAD * lanes else None
 
     def _lanes_apart(self, offset: Dim, guard: Guard, tail: Guard) -> list[dict[Symbol, Dim]] | None:
-        """Each lane's number, where LLVM would branch for each. Those past the tail repeat its last."""
+        """On a target with no masks, the substitution for each lane of an access that must be scalarised.
+
+        Lanes past the tail repeat the last valid one. Returns None if one vector access will do.
+        """
         if self.function.target.has_masks or not (varying := self._varying(offset)):
             return None
         masked = {symbol for dim in (*guard, *tail) for symbol in self._varying(dim)}

@@ -8,7 +8,7 @@ from farm.compiler.codegen.builder import Value
 
 
 def transposed(rows: list[Value]) -> list[Value]:
-    """By swapping off-diagonal blocks, from single elements up to halves."""
+    """Transpose a square of vectors by swapping off-diagonal blocks, from single elements up to halves."""
     size, block = len(rows), 1
     while block < size:
         upper = [size + lane - block if lane & block else lane for lane in range(size)]
@@ -19,7 +19,7 @@ def transposed(rows: list[Value]) -> list[Value]:
 
 
 def folded(vectors: list[Value], combine: Callable[[Value, Value], Value]) -> list[Value]:
-    """Each vector's lanes, combined. Whenever two have been halved they share a register, and the work."""
+    """Reduce each vector horizontally. Two halved vectors share a register, and so the next step."""
     count, width = len(vectors), vectors[0].lanes
     while width > 1:
         lanes, width = vectors[0].lanes * min(len(vectors), 2), width // 2

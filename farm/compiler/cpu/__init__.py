@@ -11,7 +11,7 @@ from farm.compiler.cpu.knobs import Knobs, decode_knobs
 from farm.compiler.cpu.module import emit_module
 from farm.compiler.cpu.schedule import Schedule, choose_schedule
 from farm.compiler.loops.groups import make_groups
-from farm.compiler.loops.stages import make_stages, open_sizes
+from farm.compiler.loops.pipeline import make_stages, open_sizes
 from farm.ir import document
 from farm.ir.target import Target
 from farm.runtime.loader import undefined_symbols

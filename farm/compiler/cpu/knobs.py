@@ -18,20 +18,20 @@ class StaleSchedule(FarmError):
 
 
 class Knobs(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """Each lists the values worth trying, and the most promising knob is first. Zero leaves it to a rule."""
+    """One stage's knobs, the most promising first. Each lists the values to try; 0 means "by rule"."""
 
     width: Annotated[int, (4, 3, 2, 1, 6, 8)] = 0  # vectors in a tile
     height: Annotated[int, (14, 8, 6, 4, 2)] = 0  # the most rows in a MatMul's tile
     depth: Annotated[int, (1, 2, 4, 8)] = 0  # steps of a MatMul's sum in one trip of its loop
     prefetch: Annotated[bool, (False,)] = True
-    # Of the rows that a MatMul passes each panel over.
+    # The bytes of a MatMul's left operand that one task multiplies by each panel.
     operand_bytes: Annotated[int, (1 << 18, 1 << 19, 1 << 16, 1 << 22)] = 1 << 20
-    # A MatMul's result of this size is not in cache, nor is what its epilogue adds.
+    # From this size of result on, a MatMul prefetches what its epilogue reads and writes.
     far_bytes: Annotated[int, (0, 1 << 40)] = 1 << 19
     lanes: Annotated[int, (16, 8, 4)] = 0
-    # Of a fused task's rows, so that each pass finds them in cache. A group's first stage decides.
+    # The bytes of rows in a fused task, which should stay in cache. A group's first stage decides.
     row_bytes: Annotated[int, (1 << 12, 1 << 16)] = 1 << 14
-    # In scalar instructions: some microseconds, against well under one to hand a task out.
+    # A task's size in scalar instructions. It takes microseconds, and dispatching it far less.
     task_work: Annotated[int, (1 << 19, 1 << 15)] = 1 << 17
 
 

@@ -42,13 +42,13 @@ class _Loop:
 
     @property
     def private(self) -> Layout:
-        row, band = self.group.row, self.group.band
+        row, blocking = self.group.row, self.group.blocking
         if row is None:
             return Layout({})
         sizes = {buffer: buffer.size // extent(row) * self.blocks[row] for buffer in self.group.private}
-        if band:
-            lines = minimum(self.schedule.lines, extent(band.line))
-            sizes |= {buffer: sizes[buffer] // extent(band.line) * lines for buffer in band.private}
+        if blocking:
+            lines = minimum(self.schedule.lines, extent(blocking.line))
+            sizes |= {buffer: sizes[buffer] // extent(blocking.line) * lines for buffer in blocking.private}
         return Layout(sizes)
 
 
@@ -149,24 +149,24 @@ def _task(n: int, loop: _Loop, shared: Layout, symbols: Sequence[Symbol], target
         for stage, tiling in zip(group.stages, loop.schedule.tilings, strict=True)
     ]
     failed = f.constant(0, DType.BOOL)
-    for emitter in emitters[: group.band.first if group.band else None]:
+    for emitter in emitters[: group.blocking.first if group.blocking else None]:
         failed = emitter.emit(spans, failed)
-    if group.band:
-        failed = _band(loop, emitters[group.band.first :], memory, spans, failed)
+    if group.blocking:
+        failed = _emit_row_blocks(loop, emitters[group.blocking.first :], memory, spans, failed)
     return f.finish(failed.select(f.constant(abi.Status.INDEX_OUT_OF_RANGE, _I32), abi.Status.OK))
 
 
-def _band(
+def _emit_row_blocks(
     loop: _Loop, emitters: Sequence[StageEmitter], memory: Memory, spans: Mapping[Symbol, Span], failed: Value
 ) -> Value:
     f, group, lines = memory.function, loop.group, loop.schedule.lines
-    assert group.row and group.band
-    line = group.band.line
+    assert group.row and group.blocking
+    line = group.blocking.line
     trips = ceil_divide(extent(line), lines)
-    writes = [buffer.memory for stage in group.stages[group.band.first :] for buffer in stage.writes]
+    writes = [buffer.memory for stage in group.stages[group.blocking.first :] for buffer in stage.writes]
     with f.loop(memory.index(trips), [failed], writes) as steps:
         start = memory.bind(steps.counter, trips - 1) * lines
-        for buffer in group.band.private:
+        for buffer in group.blocking.private:
             pointer, first = memory.bases[buffer]
             memory.bases[buffer] = pointer, first + start * (buffer.size // extent(group.row) // extent(line))
         spans = {**spans, line: (start, minimum(lines, extent(line) - start))}

@@ -1,4 +1,12 @@
-"""What a contraction fetches ahead of its need, as loads whose values nobody uses."""
+"""Software prefetching for a contraction. Each prefetch is described by the access whose address it fetches.
+
+Take `[96, 512]` by packed weights `[512, 1024]`, in tiles of 6 rows by 4 panels. Sixteen tiles pass over the
+same 4 panels, which hold 32,768 elements. Meanwhile, step `k` of tile `t` prefetches the element
+
+    32768 + 2048*t + 4*k
+
+from their start. So the next 4 panels arrive evenly, and are all in cache when they are needed.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +24,7 @@ MAX_LINES = 2  # at each step; with fewer rows than that covers, the hardware's 
 
 
 def next_panels(stage: Stage, tiling: Tiling) -> list[Load]:
-    """For each step of the sum. They sweep over the next panels while the rows pass over the present ones."""
+    """The addresses in the next panels to prefetch at each step of the sum."""
     if tiling.prefetch_rows is None or (reuse := stage.contraction) is None:
         return []
     row = next(along for along in reuse.rows if along.name in tiling.unroll)
@@ -36,7 +44,7 @@ def next_panels(stage: Stage, tiling: Tiling) -> list[Load]:
 
 
 def epilogue(stage: Stage, tiling: Tiling) -> list[Load | Store]:
-    """For each point of a tile: the accesses after its sum that touch new memory at every point."""
+    """The epilogue's contiguous accesses that differ at every point, to prefetch before the sum."""
     if not tiling.prefetch_results or (vector := stage.vector) is None:
         return []
     summed = set(subterms(stage.reduces))

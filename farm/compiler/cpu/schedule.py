@@ -1,4 +1,12 @@
-"""Schedules: how a group's loops run on a CPU. They are plain values, chosen by rule and by knobs."""
+"""Schedules: how a group's loops run on a CPU. They are plain values, chosen by rule and by knobs.
+
+For a MatMul of `[96, 512]` by weights `[512, 1024]` in 64 panels of 16 columns, on x86-64-v4:
+
+    Tiling      order     panel, column, row      a panel is reused from cache by all the rows
+                vector    16 lanes along column
+                unroll    panel by 4, row by 6    24 accumulators, of the 32 registers
+    Schedule    blocks    4 panels by 48 rows     32 tasks for the thread pool
+"""
 
 from __future__ import annotations
 
@@ -20,7 +28,7 @@ from farm.ir.dims import bounds, typical
 from farm.ir.target import Target
 
 UNROLLED_WORK = 12  # a body with more instructions than this is unrolled less
-FOLDED_WORK, MAX_FOLDED_ROWS = 32, 8  # in the rows that are summed together
+FOLDED_WORK, MAX_FOLDED_ROWS = 32, 8  # limits on the rows that are reduced in one tile
 TRANSPOSE_BLOCK = 64
 MIN_LANE_BYTES = 4  # narrower elements get no more lanes, so that a panel is a whole number of vectors
 ENOUGH_TASKS = 32
@@ -52,27 +60,30 @@ class Tiling:
 
 @dataclass(frozen=True)
 class Schedule:
-    """A task takes `blocks` steps along each of these axes, outermost first, and all of the others."""
+    """A task takes `blocks[name]` steps of each named axis, outermost first, and the other axes whole."""
 
     blocks: dict[str, int]
     tilings: tuple[Tiling, ...]
-    lines: int = 0  # that a band takes at a time
+    lines: int = 0  # the lines in one block, if the group has row blocking
 
 
 def choose_schedule(group: Group, target: Target, knobs: Sequence[Knobs]) -> Schedule:
-    """With knobs for each of the group's stages."""
+    """The group's schedule. `knobs` has an entry for each of its stages."""
     schedules = [_schedule_stage(stage, target, own) for stage, own in zip(group.stages, knobs, strict=True)]
     if group.row is None:
         return schedules[0]
     tilings = tuple(schedule.tilings[0] for schedule in schedules)
-    if band := group.band:
+    if blocking := group.blocking:
         line_bytes = max(
-            typical(b.size // extent(group.row) // extent(band.line)) * b.dtype.size for b in band.private
+            typical(b.size // extent(group.row) // extent(blocking.line)) * b.dtype.size
+            for b in blocking.private
         )
-        # Only an axis of unknown size has the code for a part of a vector at every cut.
-        whole = (t for t in tilings if t.vector != band.line.name or isinstance(extent(band.line), int))
-        step = math.lcm(*(tiling.step(band.line.name) for tiling in whole))
-        lines = _even_block(band.line, knobs[0].row_bytes // len(band.private) // line_bytes, step)
+        # A block must be whole tiles, except along a dynamic vector axis, whose loops handle partial vectors.
+        whole = (
+            t for t in tilings if t.vector != blocking.line.name or isinstance(extent(blocking.line), int)
+        )
+        step = math.lcm(*(tiling.step(blocking.line.name) for tiling in whole))
+        lines = _even_block(blocking.line, knobs[0].row_bytes // len(blocking.private) // line_bytes, step)
         return Schedule({group.row.name: 1}, tilings, lines)
     row_bytes = max(_elements(stage, stage.axes[1:]) * _result_bytes(stage) for stage in group.stages)
     step = math.lcm(*(tiling.step(group.row.name) for tiling in tilings))
@@ -157,7 +168,7 @@ def _lanes(along: Symbol, most: int) -> int:
 
 
 def _only_streams(stage: Stage) -> bool:
-    """Whether it does next to nothing with words that come from beyond the second-level cache."""
+    """Whether the stage is bound by memory: little arithmetic, on more data than the L2 cache holds."""
     is_light = not stage.reduces and _work(stage) < UNROLLED_WORK
     in_memory = all(buffer.argument is not None and buffer.dtype.size >= 4 for buffer in stage.writes)
     return is_light and in_memory and _elements(stage, stage.axes) >= STREAMING_ELEMENTS
@@ -185,7 +196,7 @@ def _blocks(
 def _register_tile(
     reuse: Reuse, vector: Symbol, row: Symbol | None, lanes: int, width: int, height: int
 ) -> tuple[float, dict[str, int]]:
-    """The loads for each product, and the unrolling, of a tile of at most this many vectors and rows."""
+    """The loads per product, and the unrolling, of a tile within `width` vectors by `height` rows."""
     unroll: dict[str, int] = {}
     filled = 1.0
     for column in sorted(reuse.columns, key=lambda along: along == vector)[::-1]:

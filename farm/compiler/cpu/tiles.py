@@ -1,8 +1,14 @@
-"""A stage's loops, cut into tiles.
+"""Emitting a stage's loops, cut into tiles.
 
-A tile is several points of the loop nest, each a scalar or a vector, that are computed together and
-share one reduction loop. Equal loads are made once, so a MatMul's register-blocked micro-kernel, a row
-sum with several accumulators, and a plain vector loop are all the same code.
+A tile is several points of the loop nest, each a scalar or a vector, that are computed together and share
+one reduction loop. Equal loads are made once. With 6 rows by 4 vectors, a MatMul's tile is:
+
+    24 accumulators = 0
+    for k:  load 4 vectors of b[k], broadcast 6 scalars a[row, k], and make 24 multiply-adds
+    apply the epilogue to each accumulator, and store it
+
+So a register-blocked micro-kernel, a row sum with several accumulators, and a plain vector loop are all the
+same code. Smaller tiles take the remainder of each axis.
 """
 
 from __future__ import annotations
@@ -96,7 +102,7 @@ class StageEmitter(Evaluator):
         return carried
 
     def _segments(self, along: Symbol, count: Dim, width: int) -> Iterator[tuple[int, Dim, bool]]:
-        """Tile size, trips, and whether a test must find the end: whole tiles first, then the remainder."""
+        """Cut a loop into whole tiles and a remainder: (tile size, trips, whether it needs a mask) each."""
         step = self._tiling.step(along.name)
         # Tasks take whole tiles, so whichever is last has the axis's own remainder.
         whole = extent(along) if isinstance(count, Expr) and along in self._stage.axes else count
@@ -127,7 +133,7 @@ class StageEmitter(Evaluator):
         return []
 
     def _store_by_row(self, row: Symbol, first: list[Point], points: list[Point]) -> None:
-        """The epilogue of the tile's `first` row, in a loop that takes the sums from the stack."""
+        """Emit the epilogue once, as a loop over the tile's rows that takes their sums from the stack."""
         f, (reduce,) = self._f, self._stage.reduces
         height, sums = len(points) // len(first), [self._value(reduce, point) for point in points]
         array = f.array(sums)
@@ -190,7 +196,7 @@ class StageEmitter(Evaluator):
             self._memory.prefetch(access.buffer, substitute(access.offset, first))
 
     def _load_by_lane(self, points: list[Point], steps: list[Point]) -> None:
-        """Read what a vector's worth of steps will broadcast, with one load for each row."""
+        """Load the scalars that the next steps broadcast as one vector for each row, and pick its lanes."""
         named = {along.name: along for along in (*self._stage.axes, *steps[0].at)}
         depth, vector = named.get(self._tiling.by_lane or ""), named.get(self._tiling.vector or "")
         if not depth or not vector:
@@ -223,7 +229,7 @@ class StageEmitter(Evaluator):
 
 
 def _rolled_axis(stage: Stage, tiling: Tiling) -> Symbol | None:
-    """A tile's rows, if a copy of the epilogue for each would be most of the build's time."""
+    """The axis of a tile's rows, if the epilogue is too long to unroll along it."""
     after = set(stage.terms).difference(subterms(stage.reduces))
     if len(stage.reduces) != 1 or not any(isinstance(t, Apply) and t.op in APPROXIMATED for t in after):
         return None

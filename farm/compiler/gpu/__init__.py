@@ -10,7 +10,7 @@ from farm.compiler.gpu.description import describe_launch
 from farm.compiler.gpu.module import emit_module
 from farm.compiler.gpu.schedule import THREADS, can_join, choose_schedules
 from farm.compiler.loops.groups import make_groups
-from farm.compiler.loops.stages import arguments, make_stages, open_sizes
+from farm.compiler.loops.pipeline import arguments, make_stages, open_sizes
 from farm.ir import document
 from farm.ir.target import Target
 from farm.runtime.cuda.abi import Header

@@ -23,7 +23,10 @@ _MAX_WORDS = 8  # that a thread hands to the others at once
 
 
 class Block:
-    """Every thread must reach each barrier and shuffle, so none returns early: a spare one stores nothing."""
+    """One block of threads.
+
+    Every thread must reach each barrier and shuffle, so none returns early: a spare thread stores nothing.
+    """
 
     def __init__(self, name: str, memory: DeviceMemory, arithmetic: Arithmetic) -> None:
         self.memory, self.arithmetic, self._f = memory, arithmetic, memory.function
@@ -39,7 +42,7 @@ class Block:
         return 0 if blocks == 1 else self.memory.bind(self._register("ctaid"), blocks - 1)
 
     def place(self, number: Dim, counts: dict[Symbol, Dim], *, is_inside: bool = False) -> Point:
-        """The point with this number, row-major. Past the last is the last, with a tail that fails."""
+        """The point with this row-major number. Larger numbers give the last point, with a false `tail`."""
         size = product(counts.values())
         tail = () if is_inside else unproved([size - 1 - number])
         index = unravel(
@@ -48,11 +51,14 @@ class Block:
         return Point(dict(zip(counts, map(self.named, index, counts.values()), strict=True)), tail)
 
     def named(self, index: Dim, count: Dim) -> Dim:
-        """As one symbol, which keeps the expressions over it short."""
+        """Bind the index to one symbol, which keeps the expressions over it short."""
         return index if isinstance(index, int) else self.memory.bind(self.memory.index(index), count - 1)
 
     def share(self, buffer: Buffer, size: Dim, copies: int = 1, copy: Dim = 0, first: Dim = 0) -> None:
-        """Keep `size` of its elements, from `first` on, in this one of some copies in shared memory."""
+        """Place `size` elements of the buffer, from `first` on, in shared memory.
+
+        Room is made for `copies` of them, and this thread uses number `copy`.
+        """
         each = -(-int(bounds(size)[1]) * buffer.dtype.size // ALIGNMENT) * ALIGNMENT
         start = self.memory.index(self._bytes + copy * each)
         text = f"getelementptr i8, ptr addrspacecast (ptr addrspace(3) {self._name} to ptr), {start}"
@@ -68,12 +74,12 @@ class Block:
         self._f.barrier("call void @llvm.nvvm.barrier.cta.sync.aligned.all(i32 0)")
 
     def prepare_to_fold(self) -> None:
-        """Outside every loop."""
+        """Allocate the shared memory that `fold` needs. Call this outside every loop."""
         if self.exchange not in self._shared:
             self.share(self.exchange, self.exchange.size)
 
     def fold(self, x: Value, apart: int, count: int, combine: Callable[[Value, Value], Value]) -> Value:
-        """Combine the values of each `count` threads that lie `apart` from one another. The first has it."""
+        """Reduce `x` over each `count` threads whose numbers are `apart` apart. The first gets the result."""
         distance = apart
         while distance < min(apart * count, WARP):
             x = combine(x, _from_words([self._shuffled(word, distance) for word in _words(x)], x))

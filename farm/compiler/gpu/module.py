@@ -60,7 +60,7 @@ def emit_module(
 
 
 def _buffers(schedule: Schedule) -> Iterator[Buffer]:
-    """Those in global memory."""
+    """The schedule's buffers that are in global memory."""
     walks, private = (schedule.walks, schedule.private) if isinstance(schedule, Rows) else ([schedule], ())
     for walk in walks:
         yield from (x.buffer for x in walk.stage.accesses if x.buffer not in private)

@@ -1,4 +1,13 @@
-"""How a kernel's stages are spread over a GPU's threads. Each schedule is a plain value, and one launch."""
+"""How a kernel's stages are spread over a GPU's threads. Each schedule is a plain value, and one launch.
+
+Some stages and their schedules are:
+
+    x[4, 32] + b[32]             Walk            each thread computes 4 neighbouring elements
+    row sums of x[64, 256]       Walk            a warp shares each sum, with 4 lanes in each thread
+    Softmax of x[64, 256]        Rows            a warp takes a row through three walks
+    a transpose                  Transposition   a block moves a 32x32 square through shared memory
+    [1024, 512] @ [512, 1024]    Product         a block computes 64x64 results, and a thread 4x4
+"""
 
 from __future__ import annotations
 
@@ -21,15 +30,15 @@ ACCESS_BYTES = 16  # the most that one instruction loads
 ENOUGH_BLOCKS = 128  # about one for each multiprocessor
 PRIVATE_BYTES = 1 << 15  # of a block's 48 KiB of shared memory
 STEPS = 4  # of a sum for each thread, before more threads are worth their folding
-MIN_ABREAST = 4  # threads that go down neighbouring columns: fewer would waste the memory's sectors
-MIN_SIDE = 8  # of a tile's worth of work
+MIN_COLUMNS = 4  # threads that go down neighbouring columns: fewer would waste the memory's sectors
+MIN_SIDE = 8  # with fewer rows or columns than this, a stage is not tiled
 MAX_TRANSPOSED = 4  # operands
 LIGHT_TERMS = 16  # in a body or an epilogue of which a thread may hold many copies
 
 
 @dataclass(frozen=True)
 class Walk:
-    """Threads take a stage's points in turn, `lanes` of `vector` at a time, and `split` share each sum."""
+    """An untiled stage. A thread takes `lanes` elements along `vector`; `split` threads share a sum."""
 
     stage: Stage
     vector: Symbol | None
@@ -63,7 +72,7 @@ class Transposition:
 
 @dataclass(frozen=True)
 class Product:
-    """A block passes `depth` steps of both operands through shared memory. A thread has a `side` squared."""
+    """A tiled MatMul. Shared memory holds `depth` steps of the sum, and a thread `side` x `side` sums."""
 
     stage: Stage
     rows: tuple[Symbol, ...]
@@ -76,7 +85,7 @@ Schedule: TypeAlias = Walk | Rows | Transposition | Product
 
 
 def can_join(stage: Stage) -> bool:
-    """Whether it may run row by row with others, and so do without a tile."""
+    """Whether the stage may be fused row by row with others: it may if it needs no tile."""
     return _tiled(stage) is None
 
 
@@ -97,7 +106,7 @@ def _power_of_two_above(n: int) -> int:
 
 
 def _team(steps: int) -> int:
-    """A warp if there is work for one, so that its loads are coalesced."""
+    """The threads that share this many steps: at least a warp if it can be filled, to coalesce loads."""
     wanted = _power_of_two_above(steps)
     return min(max(wanted // STEPS, min(wanted, WARP)), THREADS)
 
@@ -141,11 +150,11 @@ def _walk(stage: Stage, row: Symbol | None, team: int) -> Walk:
     length = _size(_reduced(stage))
     if vector in _reduced(stage):
         return Walk(stage, vector, lanes, min(_team(length // lanes), team))
-    # Down columns, threads share a sum only if there are too few sums to go round.
+    # In a column reduction, threads share a sum only if there are too few sums to occupy them all.
     sums = _power_of_two_above(_size(along for along in stage.axes if along != row) // lanes)
     spare = (team if row else 2 * ENOUGH_BLOCKS * THREADS) // sums
-    abreast = min(sums, WARP if row else max(sums // (2 * ENOUGH_BLOCKS), MIN_ABREAST), WARP)
-    split = min(spare, team // abreast, _power_of_two_above(length) // STEPS)
+    columns = min(sums, WARP if row else max(sums // (2 * ENOUGH_BLOCKS), MIN_COLUMNS), WARP)
+    split = min(spare, team // columns, _power_of_two_above(length) // STEPS)
     return Walk(stage, vector, lanes, 1 if stage.ordered else max(split, 1))
 
 

@@ -1,4 +1,12 @@
-"""Stages that pass tiles of their operands through shared memory: transposes, MatMuls and convolutions."""
+"""Stages that pass tiles of their operands through shared memory: transposes, MatMuls and convolutions.
+
+For `[1024, 512] @ [512, 1024]`, each block of 256 threads computes 64x64 results:
+
+    for each 16 steps of the sum:
+        together, copy 64x16 of the left operand and 16x64 of the right to shared memory;  barrier
+        each thread adds 16 products to each of its 4x4 sums;  barrier
+    each thread applies the epilogue to its sums, and stores them
+"""
 
 from __future__ import annotations
 
@@ -81,7 +89,7 @@ class Transposer(_Tiles):
 
 
 class Multiplier(_Tiles):
-    """A thread's rows are together, and its columns `SIDE` apart, so that its neighbours store beside it."""
+    """Emits a `Product`. A thread's columns are `SIDE` apart, so that a warp's stores are coalesced."""
 
     def __init__(self, schedule: Product, block: Block) -> None:
         super().__init__(schedule.stage, block, schedule.rows, schedule.columns, SIDE * schedule.side)
@@ -114,7 +122,7 @@ class Multiplier(_Tiles):
         return self.blocks
 
     def _fetch(self, side: int, start: Dim) -> None:
-        """An operand's part for `depth` steps, into its tile. Steps past the last are zero."""
+        """Copy `depth` steps of one operand into its tile, with zeros past the end of the sum."""
         operand, width, last = self._operands[side], SIDE * self._side, self._sum.binds[-1]
         loads = [term for term in subterms([operand]) if isinstance(term, Load)]
         by_step = any(stride(load.offset, last) == 1 for load in loads)

@@ -1,4 +1,12 @@
-"""Stages with no tile: a thread has a point, alone or sharing its reduction with some neighbours."""
+"""Emitting untiled stages: each thread computes one point, or shares its reduction with neighbouring threads.
+
+For the row sums of `x[64, 256]`, 32 threads share each sum, so a block of 256 takes a *batch* of 8 rows:
+
+    total = 0
+    for trip < 2:  total += the 4 elements from x[row, 128*trip + 4*(thread % 32)]
+    add up the 4 lanes, and then the 32 threads' totals by shuffles
+    the first of the 32 stores the result
+"""
 
 from __future__ import annotations
 
@@ -17,10 +25,10 @@ from farm.ir.dims import ceil_divide, product, substitute
 
 
 def emit_walk(walk: Walk, block: Block) -> Dim:
-    """Gives the number of blocks, as each emitter does."""
+    """Emit a walk as a whole launch. Returns the number of blocks, as each emitter does."""
     walker = _Walker(walk, block, THREADS, Point({}))
     blocks = ceil_divide(walker.points, walker.together)
-    walker.take_turn(block.number(blocks))
+    walker.emit_batch(block.number(blocks))
     return blocks
 
 
@@ -34,12 +42,12 @@ def emit_rows(rows: Rows, block: Block) -> Dim:
     for n, walk in enumerate(rows.walks):
         if n:
             block.barrier()
-        _Walker(walk, block, rows.team, row).take_turns()
+        _Walker(walk, block, rows.team, row).emit_all_batches()
     return blocks
 
 
 class _Walker(BlockEvaluator):
-    """For a team of threads, at a `start` that fixes some of the stage's axes."""
+    """Emits one walk for a team of threads. `start` fixes some of the stage's axes."""
 
     def __init__(self, walk: Walk, block: Block, team: int, start: Point) -> None:
         super().__init__(walk.stage, block)
@@ -73,11 +81,13 @@ class _Walker(BlockEvaluator):
             loop.carried = body(trip, loop.carried)
         return loop.carried
 
-    def take_turns(self) -> None:
-        self._repeat(ceil_divide(self.points, self.together), [], lambda turn, _: self.take_turn(turn))
+    def emit_all_batches(self) -> None:
+        self._repeat(ceil_divide(self.points, self.together), [], lambda batch, _: self.emit_batch(batch))
 
-    def take_turn(self, turn: Dim) -> list[Value]:
-        point = self._start | self._spread(self._block.place(turn * self.together + self._slot, self._counts))
+    def emit_batch(self, batch: Dim) -> list[Value]:
+        point = self._start | self._spread(
+            self._block.place(batch * self.together + self._slot, self._counts)
+        )
         if (ordered := self._stage.ordered) is None:
             return self._finish(point)
         return self._repeat(extent(ordered), [], lambda step, _: self._finish(point | Point({ordered: step})))

@@ -1,4 +1,15 @@
-"""Reshaping a stage's loops. It starts with one flat axis, which is split only where an index needs it."""
+"""Reshaping a stage's loops, so that its indices are linear and its vectors are full.
+
+A stage starts with one flat axis, which is split only where an index divides it. For `x[4, 32] + b[32]`:
+
+    before    for i < 128:        y[i] = x[i] + b[i % 32]
+    after     for i < 4, j < 32:  y[32*i + j] = x[32*i + j] + b[j]
+
+A long reduction is also cut in two. The sum of `x[65536]` becomes two stages:
+
+    for i < 4:  partials[i] = Reduce(Add, k < 16384, x[16384*i + k])
+    y[0] = Reduce(Add, i < 4, partials[i])
+"""
 
 from __future__ import annotations
 
@@ -26,7 +37,7 @@ from farm.ir.dims import (
 
 # A block of a long reduction: short enough that no accumulator drifts, long enough to be a task.
 BLOCK_ELEMENTS = 16384
-# Summing down columns walks rows side by side: in all, few enough for the hardware to prefetch.
+# A column sum reads several rows at once. The hardware can prefetch this many streams.
 STREAMS = 16
 MAX_JOINED_TERMS = 16  # as joined rows are unrolled whole
 MIN_BLOCK_ROWS, MAX_BLOCK_ROWS = 4, 256
@@ -82,9 +93,9 @@ def _even_splits(
 
 
 def merge_rows(stage: Stage) -> Stage:
-    """Make a contraction's rows one axis if several have sizes that are not known: any of those may be short.
+    """Merge a contraction's row axes if several are dynamic, since any one of them may be short.
 
-    Finding a row again takes divisions, but only once for each pass down the reduction.
+    Recovering the original indices takes divisions, but they are outside the reduction loop.
     """
     reuse = stage.contraction
     if reuse is None or sum(isinstance(extent(along), Expr) for along in reuse.rows) < 2:
@@ -116,7 +127,10 @@ def join_short_rows(stage: Stage) -> Stage:
 
 
 def block_reduction(stage: Stage, name: str) -> list[Stage]:
-    """Make a long reduction two: of blocks, and of their results. That is more accurate, and parallel."""
+    """Split a long reduction into one over blocks and one over their partial results.
+
+    That is more accurate, and the blocks can run in parallel.
+    """
     vector = stage.vector
     if len(stage.reduces) != 1 or vector is None or stage.contraction:
         return [stage]
@@ -133,7 +147,7 @@ def block_reduction(stage: Stage, name: str) -> list[Stage]:
     if isinstance(length, Expr) and reduce.combine != ops.Add and stage.axes:
         return [stage]  # probably short, and exact in any order
 
-    # Inner axes stay whole while they fit; the next is cut; those outside it become parallel.
+    # Inner axes stay whole while they fit in a block. The next is split, and the outer ones run in parallel.
     cut = len(reduce.binds) - 1
     while cut and isinstance(size := reduce.dims[cut], int) and size <= block:
         block, cut = block // size, cut - 1

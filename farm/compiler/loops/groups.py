@@ -1,6 +1,14 @@
-"""Running consecutive stages row by row, so that what passes between them stays in cache.
+"""Fusing consecutive stages row by row, so that their intermediate results stay in cache.
 
-This one mechanism fuses Softmax and LayerNorm by row, and attention by head.
+A Softmax of `x[64, 256]` has three stages, each of which reads only one row of the earlier ones' results:
+
+    for row < 64:                              (the parallel loop)
+        m[row] = Reduce(Maximum, k, x[row, k])
+        s[row] = 1 / Reduce(Add, k, e[row, k] = Exp(x[row, k] - m[row]))
+        for j < 256:  y[row, j] = e[row, j] * s[row]
+
+`m`, `e` and `s` are *private*: a thread holds only the rows that it is working on. The same mechanism fuses
+LayerNorm by row, and attention by head.
 """
 
 from __future__ import annotations
@@ -11,7 +19,7 @@ from functools import cache, reduce
 
 from farm.compiler.loops.axes import split_axes
 from farm.compiler.loops.lower import flat_axis, unravel
-from farm.compiler.loops.row_blocks import Band, make_band
+from farm.compiler.loops.row_blocks import RowBlocking, block_rows
 from farm.compiler.loops.stage import Stage
 from farm.compiler.loops.strides import leading_axes
 from farm.compiler.loops.terms import Buffer, axis, extent
@@ -24,13 +32,16 @@ MAX_STAGES = 32
 
 @dataclass(frozen=True)
 class Group:
-    """One parallel loop. With a `row`, every stage has it as its first axis, and a task runs all the
-    stages on some rows; only those rows of the `private` buffers ever exist."""
+    """Stages that run in one parallel loop.
+
+    If there is a `row`, it is every stage's first axis, and a task runs all the stages on a few rows. Only
+    those rows of the `private` buffers are allocated.
+    """
 
     stages: tuple[Stage, ...]
     row: Symbol | None = None
     private: tuple[Buffer, ...] = ()
-    band: Band | None = None
+    blocking: RowBlocking | None = None
 
 
 def make_groups(
@@ -56,8 +67,8 @@ def make_groups(
             private = tuple(b for b in written if b.argument is None and b not in elsewhere)
             row = axis("row", _rows(leading))
             by_row = [_by_row(stages[n], leading[n], row) for n in range(start, stop)]
-            members, band = make_band(by_row, row, private)
-            groups.append(Group(members, row, private, band))
+            members, blocking = block_rows(by_row, row, private)
+            groups.append(Group(members, row, private, blocking))
         else:
             groups.append(Group((stages[start],)))
         stop = start
@@ -71,7 +82,7 @@ def _grow(
     leading: Mapping[int, list[Symbol]],
     spare: Callable[[int], list[Symbol]],
 ) -> dict[int, list[Symbol]] | None:
-    """For each member once `new` has joined, the axes that select its row; None if it cannot join."""
+    """Try to add stage `new` to the group. Returns each member's row axes, or None if it cannot join."""
     producer, members = stages[new], range(new + 1, stop)
     if producer.ordered or stages[new + 1].ordered:
         return None

@@ -59,7 +59,10 @@ def _changes_nothing(store: Store, output: Buffer) -> bool:
 
 
 def _is_safe(stages: list[Stage], output: Buffer) -> bool:
-    """The first stage that writes may read the element that it replaces. No later one may read the input."""
+    """Whether no old value is read after it has been overwritten.
+
+    The first stage that writes may read the element that it replaces. No later one may read the input.
+    """
     first = next((n for n, stage in enumerate(stages) if output in stage.writes), None)
     if first is None:
         return True

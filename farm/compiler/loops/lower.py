@@ -1,4 +1,11 @@
-"""Each primitive's lowering: the term for one element of its result."""
+"""Lowering each primitive to a term: the scalar formula for one element of its result.
+
+An index is pushed down through the graph until it reaches a buffer. Movement ops only change the index, and
+may add a *guard*, the conditions under which it is in bounds. Element `i` of each of these is:
+
+    ReduceSum(Exp(x[4, 8]), axis 1)      Reduce(Add, k < 8, Exp(x[8*i + k]))
+    Pad(x[8], a zero at each end)        x[i - 1] where i - 1 >= 0 and 8 - i >= 0, and else 0
+"""
 
 from __future__ import annotations
 
@@ -46,7 +53,7 @@ def flat_axis(name: str, size: Dim) -> tuple[tuple[Symbol, ...], Dim]:
 
 
 def _reshaped(index: Index, shape: Shape, source: Shape) -> Index:
-    """Only the axes that a reshape mixes are flattened together, which keeps the others plain."""
+    """The operand's index for a reshape's. Only the axes that the reshape mixes are flattened."""
     result: list[Dim] = []
     start = 0
     for stop in range(1, len(shape)):
@@ -94,7 +101,7 @@ class Lowering:
                 self._feeds_rounding.update(node.inputs)
 
     def element(self, node: Node, index: Index, guard: Guard = ()) -> Term:
-        """Where `guard` fails the index may be out of bounds, and the value is never used."""
+        """The term for one element. Where `guard` fails, the index may be out of bounds and is not used."""
         key = (node, index, guard)
         if key not in self._known:
             if node.type.size == 0:
@@ -180,7 +187,7 @@ class Lowering:
     def look_up(
         self, indices: Node, index: Index, size: Dim, out_of_range: ops.OutOfRange, guard: Guard = ()
     ) -> tuple[Symbol, Term, Term]:
-        """A symbol for an index from data; its value, made safe; and whether it was valid as it stood."""
+        """A symbol for an index read from data, its value (0 if out of range), and whether it was valid."""
         zero, limit = Number(DType.INT64, 0), Position(DType.INT64, dims=(size,))
         strict = out_of_range is ops.OutOfRange.ERROR
         wanted = apply(ops.Cast(DType.INT64), self.element(indices, index, guard))

@@ -1,4 +1,12 @@
-"""Which nodes of a kernel are stored, each by a stage of its own. The others are inlined."""
+"""Choosing which nodes are materialised: written to memory by a stage of their own. The others are inlined.
+
+An *anchor* is a reduction or a contraction, and a stage has at most one. In a Softmax:
+
+    m = ReduceMax(x)        materialised: it is an anchor, and a whole row reads each element
+    e = Exp(x - m)          materialised: it is expensive, and has two readers. `x - m` is inlined in it.
+    s = 1 / ReduceSum(e)    materialised, like `m`. The sum is inlined in it.
+    y = e * s               materialised: it is an output
+"""
 
 from __future__ import annotations
 
@@ -41,7 +49,7 @@ def prepare_matmuls(graph: Graph, *, in_panels: bool) -> Graph:
 
 
 def _is_one_panel(matrix: Node) -> bool:
-    """Whether it is so narrow, and so plainly stored, that packing would only copy it."""
+    """Whether the matrix is already laid out as one panel, so that packing would only copy it."""
     source = matrix.inputs[0] if isinstance(matrix.op, ops.Reshape) else matrix
     is_dense = source.op.pattern is not Pattern.VIEW
     return matrix.shape[-1] == 1 or (is_dense and matrix.shape[-1] in range(ops.PANEL + 1))
@@ -49,15 +57,15 @@ def _is_one_panel(matrix: Node) -> bool:
 
 @dataclass(frozen=True)
 class _Inlined:
-    """What comes along when a node is inlined."""
+    """The reduction, the instructions and the depth that inlining a node adds to its reader."""
 
     anchor: Node | None = None
     work: int = 0
     depth: int = 0
 
 
-def stored_nodes(graph: Graph, required: Collection[Node]) -> set[Node]:
-    """Enough that no stage has two anchors, and nothing expensive is computed twice."""
+def materialised_nodes(graph: Graph, required: Collection[Node]) -> set[Node]:
+    """The nodes to write to memory, so that no stage has two anchors or repeats expensive work."""
     stored = {*graph.parameters, *graph.outputs, *required}
     inlined: dict[Node, _Inlined] = {}
     for node in graph.nodes:

@@ -12,7 +12,7 @@ _MAX_TAPS = 7
 
 
 def broadcast_loads(stage: Stage, vector: Symbol, depth: Symbol) -> list[Load]:
-    """Those that are the same in every lane, and go through memory with the steps of a sum."""
+    """The loads that are the same in every lane, and contiguous along the reduction axis `depth`."""
     return [
         load
         for load in stage.loads
@@ -39,7 +39,7 @@ def sliding_axis(stage: Stage, vector: Symbol) -> Symbol | None:
 
 
 def transposed_axis(stage: Stage, vector: Symbol) -> Symbol | None:
-    """An axis along which a load is contiguous that is not so along `vector`."""
+    """An axis along which some load is contiguous, where that load is strided along `vector`."""
     if stage.reduces:
         return None
     along_vector = stage.strides(vector)[: len(stage.loads)]

@@ -1,7 +1,14 @@
-"""A second level of grouping, for rows too large for the cache: a few lines of a row at a time.
+"""Row blocking: a second level of fusion, for a group whose rows are too large for the cache.
 
-In attention a row is a head and a line is a query. Keys and values are packed once for the head, and then
-only the scores of a few queries ever exist.
+A row is cut into *lines*, and the last stages run on a block of lines at a time. In attention over
+`[12, 256, 64]`, a row is a head and a line is a query:
+
+    for each head:
+        pack the keys and the values
+        for each block of 6 queries:           (the CPU's schedule picks the 6)
+            scores = queries @ keys;  weights = Softmax(scores);  result = weights @ values
+
+So each temporary holds 6 x 256 scores, and not 256 x 256.
 """
 
 from __future__ import annotations
@@ -19,18 +26,21 @@ CACHED_ELEMENTS = 1 << 13  # so many of a row's temporaries stay in the first-le
 
 
 @dataclass(frozen=True)
-class Band:
-    """A group's stages from `first` on, which have the axis `line`. Only some lines of `private` exist."""
+class RowBlocking:
+    """The group's stages from `first` on run block by block along their axis `line`.
+
+    Only one block of each `private` buffer is allocated.
+    """
 
     first: int
     line: Symbol
     private: tuple[Buffer, ...]
 
 
-def make_band(
+def block_rows(
     stages: Sequence[Stage], row: Symbol, private: Sequence[Buffer]
-) -> tuple[tuple[Stage, ...], Band | None]:
-    """A group's stages, with those of its band moved to the end."""
+) -> tuple[tuple[Stage, ...], RowBlocking | None]:
+    """The group's stages, with the blocked ones moved to the end, and their blocking if there is any."""
     if bounds(sum((buffer.size // extent(row) for buffer in private), 0))[1] <= CACHED_ELEMENTS:
         return tuple(stages), None
     lines = _members(stages, row)
@@ -44,7 +54,7 @@ def make_band(
         stages[n].reindex({old: line}, (line if along == old else along for along in stages[n].axes))
         for n, old in sorted(lines.items())
     )
-    return (*before, *members), Band(len(before), line, own)
+    return (*before, *members), RowBlocking(len(before), line, own)
 
 
 def _members(stages: Sequence[Stage], row: Symbol) -> dict[int, Symbol]:
@@ -54,7 +64,7 @@ def _members(stages: Sequence[Stage], row: Symbol) -> dict[int, Symbol]:
     lines: dict[int, Symbol] = {}
     for new in reversed(range(last)):
         producer, members = stages[new], {last, *lines}
-        # The others run before the whole band, so they cannot wait for a part of it.
+        # Unblocked stages run before every block, so they cannot depend on a blocked one.
         others = (stages[n] for n in range(new + 1, last) if n not in members)
         if any(producer.writes & (other.reads | other.writes) for other in others):
             continue
@@ -79,6 +89,6 @@ def _members(stages: Sequence[Stage], row: Symbol) -> dict[int, Symbol]:
 
 
 def _spare_axes(stage: Stage) -> list[Symbol]:
-    """A band is tall enough for a contraction's rows, but too narrow for its columns."""
+    """The axes that can be blocked. A block has enough lines for a tile's rows, but not for its columns."""
     reuse = stage.contraction
     return [along for along in stage.tileable if not reuse or along not in reuse.columns]

@@ -52,12 +52,12 @@ class Stage:
 
     @cached_property
     def reduces(self) -> list[Reduce]:
-        """They never nest."""
+        """The stage's reductions, which never nest."""
         return [term for term in self.terms if isinstance(term, Reduce)]
 
     @cached_property
     def inner_stores(self) -> list[Store]:
-        """Those made on the way, at each step of the reduction."""
+        """The stores that are made inside the reduction loop, at each of its steps."""
         reduced = {along for reduce in self.reduces for along in reduce.binds}
         return [store for store in self.stores if reduced.intersection(symbols_of([store.offset]))]
 
@@ -67,7 +67,7 @@ class Stage:
 
     @cached_property
     def innermost_offsets(self) -> list[Dim]:
-        """Of the loads in the innermost loop, and then of the stores."""
+        """The offsets of the loads in the innermost loop, followed by those of its stores."""
         stores = self.inner_stores if self.reduces else self.stores
         terms = subterms([*self.reduces, *(store.value for store in stores)])
         return [*(term.offset for term in terms if isinstance(term, Load)), *(x.offset for x in stores)]
@@ -102,7 +102,7 @@ class Stage:
 
     @cached_property
     def vector(self) -> Symbol | None:
-        """The axis to hold in vector lanes: where an element costs least. Later axes win ties."""
+        """The axis to vectorise: the one with the least cost for each element. Later axes win ties."""
         reduced = self.reduces[0].binds if len(self.reduces) == 1 else ()
 
         def cost(along: Symbol) -> float:
@@ -147,7 +147,7 @@ class Stage:
         return replace(self, stores=tuple(replace(store, value=new[store.value]) for store in self.stores))
 
     def reindex(self, values: Mapping[Symbol, Dim], axes: Iterable[Symbol]) -> Stage:
-        """The same stage over other axes, in terms of which `values` gives the old ones."""
+        """The same stage over new axes. `values` gives each old axis in terms of the new ones."""
         known: dict[Dim, Dim] = {}
 
         def changed(dim: Dim) -> Dim:

@@ -25,7 +25,10 @@ def stride(offset: Dim, along: Symbol) -> Dim | None:
 
 
 def leading_axes(offset: Dim, size: Dim, axes: Sequence[Symbol]) -> list[Symbol]:
-    """Those of `axes` that cut a buffer into ever smaller contiguous parts, outermost first."""
+    """The axes that index the buffer's leading dimensions, outermost first.
+
+    For the offset `32*i + j` in 128 elements, with `i < 4` and `j < 32`, they are `[i, j]`.
+    """
     for along in axes:
         step = slope(offset, along)
         if step and step * extent(along) == size:

@@ -10,7 +10,7 @@ from typing import TypeAlias
 from farm.ir import Dim, DType, Op, Symbol
 from farm.ir.dims import at_most, symbols_of
 
-# Holds where every one of its expressions is at least zero.
+# A guard is a condition, which holds where every one of its expressions is at least zero.
 Guard: TypeAlias = tuple[Dim, ...]
 
 
@@ -61,7 +61,7 @@ class Term:
 
     @cached_property
     def symbols(self) -> tuple[Symbol, ...]:
-        """The free ones."""
+        """The term's free symbols."""
         found = dict.fromkeys([*symbols_of(self.dims), *(s for arg in self.args for s in arg.symbols)])
         return tuple(symbol for symbol in found if symbol not in self.binds)
 
@@ -124,7 +124,7 @@ class Store:
 
 
 def subterms(roots: Iterable[Term]) -> list[Term]:
-    """Arguments first. Terms are shallow, as staging stores whatever gets deep."""
+    """Every term under `roots`, arguments first. Recursion is safe, as `materialise` limits the depth."""
     found: dict[Term, None] = {}
 
     def visit(term: Term) -> None:

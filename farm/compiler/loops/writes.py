@@ -1,4 +1,11 @@
-"""The stages that write one node into its buffer."""
+"""The stages that write one materialised node into its buffer.
+
+Most nodes take one loop over their elements. Concat, Scan, Scatter and Transform have loops of their own:
+
+    Concat(Exp(a[3]), b[5])    for i < 3:  y[i] = Exp(a[i])
+                               for i < 5:  y[i + 3] = b[i]
+    Scan(x[5], add)            for k < 5, in order:  y[k] = y[k - 1] + x[k] if k >= 1 else x[k]
+"""
 
 from __future__ import annotations
 
@@ -14,7 +21,7 @@ from farm.ir import Dim, DType, Node
 from farm.ir.dims import minimum, product
 
 
-def fill(node: Node, buffer: Buffer, lowering: Lowering) -> Iterator[Stage]:
+def write_stages(node: Node, buffer: Buffer, lowering: Lowering) -> Iterator[Stage]:
     match node.op:
         case ops.Concat():
             yield from _pieces(node, node.op.axis, buffer, lowering)
@@ -77,7 +84,7 @@ def _scatter(op: ops.Scatter, node: Node, buffer: Buffer, lowering: Lowering) ->
 
 
 def _transform(op: ops.Transform, node: Node, buffer: Buffer, lowering: Lowering) -> Stage:
-    """One point makes all the results that share their operands, and so their partial sums."""
+    """Each iteration computes a whole tile of results, which share their loads and partial sums."""
     others = [dim for n, dim in enumerate(node.shape) if n not in op.axes]
     axes, flat = flat_axis("i", product(others))
 

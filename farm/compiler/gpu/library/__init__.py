@@ -40,7 +40,7 @@ _BODIES: dict[str, Callable[..., Value]] = {
 
 
 def definitions(names: Iterable[str], target: Target) -> list[str]:
-    """Of `@farm_NAME` for each name, in alphabetical order. None refers to anything but intrinsics."""
+    """The definition of `@farm_NAME` for each name, in alphabetical order. They call only intrinsics."""
     return [_definition(name, target) for name in sorted(set(names))]
 
 

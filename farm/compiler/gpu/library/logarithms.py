@@ -25,7 +25,7 @@ _HUGE = 2.0**60  # adding 1 to this changes nothing, yet its square is finite
 
 
 def precise_log(x: Value) -> Pair:
-    """Of a positive finite number, to 64 bits: a power magnifies the error up to 745 times."""
+    """The logarithm of a positive finite number, to 64 bits: `pow` magnifies its error up to 745 times."""
     subnormal = x < 2.0**-1022
     bits = subnormal.select(x * 2.0**FRACTION_BITS, x).bitcast(DType.INT64) - _SQRT_HALF_BITS
     exponent = (bits >> FRACTION_BITS).convert("sitofp", x.dtype)

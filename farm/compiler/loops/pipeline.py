@@ -1,4 +1,15 @@
-"""A kernel's graph as a list of stages."""
+"""The pipeline from a kernel's graph to its stages: materialise, lower, fuse loops, then reshape them.
+
+A Softmax lowers to four stages, one for each materialised node. The second and the third visit the same
+elements, so they are fused:
+
+    m = ReduceMax(x)             m = ReduceMax(x)
+    e = Exp(x - m)               s = 1 / ReduceSum(Exp(x - m)), storing e at each step of the sum
+    s = 1 / ReduceSum(e)         y = e * s
+    y = e * s
+
+Then `in_place` handles the outputs that alias inputs, and `axes` reshapes each stage's loops.
+"""
 
 from __future__ import annotations
 
@@ -9,11 +20,11 @@ from farm import ops
 from farm.compiler.loops.axes import block_reduction, join_short_rows, merge_rows, split_axes
 from farm.compiler.loops.in_place import copy, read_before_updates, write_in_place
 from farm.compiler.loops.lower import Lowering
-from farm.compiler.loops.materialise import prepare_matmuls, stored_nodes
+from farm.compiler.loops.materialise import materialised_nodes, prepare_matmuls
 from farm.compiler.loops.stage import Stage
 from farm.compiler.loops.strides import leading_axes
 from farm.compiler.loops.terms import Buffer, Guard, Load, Term, extent, unproved
-from farm.compiler.loops.writes import fill
+from farm.compiler.loops.writes import write_stages
 from farm.ir import Dim, Graph
 from farm.ir.dims import product
 
@@ -38,8 +49,8 @@ def open_sizes(graph: Graph) -> Guard:
 
 
 def make_stages(graph: Graph, *, in_panels: bool = True) -> list[Stage]:
-    """`in_panels` copies a MatMul's right operand to suit a CPU. A GPU copies tiles as it goes."""
-    stages = _live(_merge_siblings(_live(list(_lower(graph, in_panels)))))
+    """The kernel's stages, in order. `in_panels` packs each MatMul's right operand, as a CPU needs."""
+    stages = _without_dead_stores(_fuse_loops(_without_dead_stores(list(_lower(graph, in_panels)))))
     outputs = arguments(graph)[len(graph.parameters) :]
     for output, _ in graph.aliases:
         stages = write_in_place(stages, outputs[output])
@@ -56,8 +67,8 @@ def _lower(graph: Graph, in_panels: bool) -> Iterator[Stage]:
     outputs = list(zip(graph.outputs, passed[len(graph.parameters) :], strict=True))
     # Where a tensor is several arguments, the first holds it and the others are copies.
     buffers = dict(reversed([*zip(graph.parameters, passed, strict=False), *outputs]))
-    stored = stored_nodes(graph, read_before_updates(graph))
-    # What is stored anyway, and then only reshaped into an output, is written straight into that output.
+    stored = materialised_nodes(graph, read_before_updates(graph))
+    # A materialised node that is reshaped into an output is written straight into that output.
     for node, _ in outputs:
         if isinstance(node.op, ops.Reshape) and (x := node.inputs[0]) in stored and x not in buffers:
             buffers[x] = buffers[node]
@@ -67,17 +78,17 @@ def _lower(graph: Graph, in_panels: bool) -> Iterator[Stage]:
         if node not in stored or node.type.size == 0:
             continue
         buffer = buffers.get(node) or Buffer(f"temporary{n}", node.dtype.computed, node.type.size)
-        yield from fill(node, buffer, lowering)
+        yield from write_stages(node, buffer, lowering)
         buffers[node] = buffer
     yield from (copy(buffers[node], to) for node, to in outputs if buffers[node] != to and to.size != 0)
 
 
-def _merge_siblings(stages: list[Stage]) -> list[Stage]:
-    """Join stages that go through the same data, so that it is read once."""
+def _fuse_loops(stages: list[Stage]) -> list[Stage]:
+    """Fuse the stages that loop over the same data, so that it is read once."""
     merged: list[Stage] = []
     for stage in stages:
         for n in reversed(range(len(merged))[-MAX_DISTANCE:]):
-            if joined := _joined(merged[n], stage):
+            if joined := _fused(merged[n], stage):
                 merged[n] = joined
                 break
             if merged[n].writes & stage.reads:
@@ -88,8 +99,8 @@ def _merge_siblings(stages: list[Stage]) -> list[Stage]:
     return merged
 
 
-def _live(stages: list[Stage]) -> list[Stage]:
-    """Without the stores that nobody reads."""
+def _without_dead_stores(stages: list[Stage]) -> list[Stage]:
+    """The stages, less their stores to temporaries that no later stage reads."""
     kept: list[Stage] = []
     read: set[Buffer] = set()
     for stage in reversed(stages):
@@ -99,7 +110,7 @@ def _live(stages: list[Stage]) -> list[Stage]:
     return kept[::-1]
 
 
-def _joined(first: Stage, second: Stage) -> Stage | None:
+def _fused(first: Stage, second: Stage) -> Stage | None:
     if not second.reads & (first.reads | first.writes) or len({*first.terms, *second.terms}) > MAX_TERMS:
         return None
     if (first.reduces and second.reduces) or first.ordered or second.ordered:
@@ -119,7 +130,7 @@ def _joined(first: Stage, second: Stage) -> Stage | None:
 
 
 def _visited_once(plain: Stage, reducing: Stage) -> Dim | None:
-    """Where a reduction is in `plain`'s one axis, if it passes every point of it exactly once."""
+    """`plain`'s one axis as an index over `reducing`'s loops, if they visit each point exactly once."""
     if plain.reduces or len(plain.axes) != 1 or len(reducing.reduces) != 1:
         return None
     size = extent(plain.axes[0])
