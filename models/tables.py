@@ -31,7 +31,7 @@ metadata = MetaData()
 
 
 def sealed_columns(table: Table) -> list[Column[Any]]:
-    return [*table.primary_key, *(table.c[name] for name in table.c.seal.info["contents"])]
+    return [table.c[name] for name in table.c.seal.info["covers"]]
 
 
 def seal(table: Table, row: Mapping[str, object]) -> str:
@@ -40,11 +40,17 @@ def seal(table: Table, row: Mapping[str, object]) -> str:
     return xxhash.xxh3_64_hexdigest(msgspec.msgpack.encode(values))
 
 
-def _seal_of(*contents: str) -> Column[str]:
+def _seal_of(*covered: str) -> Column[str]:
+    """The column that holds a row's checksum of these columns.
+
+    The list is part of the stored format, and does not follow the primary key: if it changed, every stored
+    row would count as damaged, and be deleted. A migration that changes it must compute the checksums again.
+    """
+
     def of_new_row(context: Any) -> str:
         return seal(context.current_column.table, context.get_current_parameters())
 
-    return Column("seal", Text, nullable=False, default=of_new_row, info={"contents": contents})
+    return Column("seal", Text, nullable=False, default=of_new_row, info={"covers": covered})
 
 
 # Submitted graphs, and the scopes that they were split into.
@@ -62,7 +68,7 @@ plans = Table(
     Column("graph", Text, primary_key=True),
     Column("one_scope", Boolean, primary_key=True),
     Column("planner", Text, primary_key=True),
-    _seal_of("plan"),
+    _seal_of("graph", "one_scope", "planner", "plan"),
     Column("plan", LargeBinary, nullable=False),
 )
 
@@ -81,7 +87,7 @@ scopes = Table(
     Column("scope", Text, primary_key=True),
     Column("expander", Text, primary_key=True),
     Column("kernel", Text, nullable=False),
-    _seal_of("kernel", "binding"),
+    _seal_of("scope", "expander", "kernel", "binding"),
     Column("binding", LargeBinary, nullable=False),
     Index("scopes_by_kernel", "kernel"),
 )
@@ -113,7 +119,7 @@ artifacts = Table(
     Column("compiler", Text, primary_key=True),
     Column("schedule", Text, primary_key=True),  # empty for the one that the compiler chooses
     Column("digest", Text, nullable=False),
-    _seal_of("digest", "passed", "fault"),
+    _seal_of("kernel", "target", "compiler", "schedule", "digest", "passed", "fault"),
     Column("passed", Boolean),  # null until it is verified
     Column("fault", Text),  # what a failed verification found
     Column("builder", Text, nullable=False),
@@ -141,7 +147,7 @@ schedules = Table(
     Column("exhausted", Boolean, nullable=False),
     Column("family", Text, nullable=False),  # the kernel's structure
     Column("sizes", JSON, nullable=False),
-    _seal_of("schedule", "progress"),
+    _seal_of("cpu", "kernel", "target", "compiler", "schedule", "progress"),
     Column("progress", LargeBinary, nullable=False),  # what the tuner resumes from
     Column("saved_at", Double, nullable=False),
     Index("schedules_by_family", "family", "cpu", "target"),

@@ -11,7 +11,7 @@ import os
 import struct
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import takewhile
@@ -28,9 +28,13 @@ from farm.models.cache.records import Record
 from farm.models.storage import scan
 from farm.models.storage.database import Database
 from farm.runtime.files import hint_for, replacing
+from farm.versions import Format
 from farm.workers.fingerprints import Fingerprints
 
-VERSION = 1
+# A reader decodes one frame to today's records.
+FORMAT: Format[Callable[[bytes], list[Record]]] = Format(
+    "export format", {1: msgspec.msgpack.Decoder(list[Record]).decode}
+)
 _MAGIC = b"\x89FARMX\r\n"
 _PREFIX = struct.Struct("<8sI32s")  # magic, version, the SHA-256 of all that follows
 _SIZE = struct.Struct("<I")
@@ -70,7 +74,7 @@ def write(database: Database, path: Path) -> Exported:
         file.flush()
         with Path(file.name).open("rb") as written:
             checksum = _checksum(written)
-        os.pwrite(file.fileno(), _PREFIX.pack(_MAGIC, VERSION, checksum), 0)
+        os.pwrite(file.fileno(), _PREFIX.pack(_MAGIC, FORMAT.newest, checksum), 0)
         os.fsync(file.fileno())  # its source may be deleted next
     return done
 
@@ -108,8 +112,8 @@ def merge(database: Database, path: Path, ours: Fingerprints) -> Imported:
     """The whole file is checked first. Then each frame is one transaction, so batches are not held up."""
     done = Imported()
     with _accessing(path, "read"), path.open("rb") as file:
-        _check(file)
-        for frame in _read_frames(file):
+        decode = _check(file)
+        for frame in _read_frames(file, decode):
             # Another planner's plan may not even decode, and takes little time to make again.
             usable = [x for x in frame if not isinstance(x, records.Plan) or x.planner == ours.planner]
             if not usable:
@@ -120,7 +124,7 @@ def merge(database: Database, path: Path, ours: Fingerprints) -> Imported:
             builders = (x.compiler for x in usable if isinstance(x, records.Artifact))
             done.other_compilers.update(x for x in builders if x not in compilers.fingerprints(ours.compiler))
         # Until the rows that name a document had arrived, gc was free to take it.
-        for frame in takewhile(_has_documents, _read_frames(file)):
+        for frame in takewhile(_has_documents, _read_frames(file, decode)):
             with database.writing() as db:
                 records.merge(db, frame)
     return done
@@ -130,7 +134,8 @@ def _has_documents(frame: list[Record]) -> bool:
     return any(isinstance(x, records.Graph | records.Kernel) for x in frame)
 
 
-def _check(file: BinaryIO) -> None:
+def _check(file: BinaryIO) -> Callable[[bytes], list[Record]]:
+    """Fail unless the export is whole, and return the reader of its frames."""
     if not file.seekable():
         raise FarmError("an export is read twice, so it cannot come from a pipe", hint="save it as a file")
     prefix = file.read(_PREFIX.size)
@@ -142,13 +147,10 @@ def _check(file: BinaryIO) -> None:
     if len(prefix) < _PREFIX.size:
         raise FarmError("the export is truncated" if prefix else "the file is empty", hint=_AGAIN)
     _, version, checksum = _PREFIX.unpack(prefix)
-    if version != VERSION:
-        raise FarmError(
-            f"the export has version {version} of the format, but this kernel-farm reads version {VERSION}",
-            hint="it is newer: upgrade kernel-farm" if version > VERSION else _AGAIN,
-        )
+    decode = FORMAT.reader(version)
     if _checksum(file) != checksum:
         raise FarmError("the export is damaged or truncated: it does not match its SHA-256", hint=_AGAIN)
+    return decode
 
 
 def _checksum(file: Any) -> bytes:
@@ -156,7 +158,7 @@ def _checksum(file: Any) -> bytes:
     return hashlib.file_digest(file, "sha256").digest()
 
 
-def _read_frames(file: BinaryIO) -> Iterator[list[Record]]:
+def _read_frames(file: BinaryIO, decode: Callable[[bytes], list[Record]]) -> Iterator[list[Record]]:
     file.seek(_PREFIX.size)
     try:
         with gzip.GzipFile(fileobj=file) as stream:
@@ -164,7 +166,7 @@ def _read_frames(file: BinaryIO) -> Iterator[list[Record]]:
                 [size] = _SIZE.unpack(head)
                 if size > _MAX_FRAME_BYTES:
                     raise ValueError(f"a frame has {size:,} bytes")
-                frame = msgspec.msgpack.decode(stream.read(size), type=list[Record])
+                frame = decode(stream.read(size))
                 if len(set(map(type, frame))) > 1:
                     raise ValueError("a frame has records of several kinds")
                 yield frame

@@ -91,7 +91,7 @@ def match_by_graph(variants: Sequence[Variant], manifest: Manifest, report: Repo
         found = by_graph.get((digest(variant.document), variant.one_scope))
         return found or dict.fromkeys(targets, Outcome([], error=(variant.error or changed).fields()))
 
-    return [Compiled(variant, outcomes(variant), manifest.host) for variant in variants]
+    return [Compiled(variant, outcomes(variant), manifest.host, report.abi) for variant in variants]
 
 
 def as_submitted(manifest: Manifest, report: Report) -> list[Compiled]:
@@ -101,7 +101,7 @@ def as_submitted(manifest: Manifest, report: Report) -> list[Compiled]:
         key = entry.name, entry.graph, *entry.dims.items()
         _, outcomes = found.setdefault(key, (Variant(Path(entry.name), entry.dims), {}))
         outcomes[entry.target] = outcome
-    return [Compiled(variant, outcomes, manifest.host) for variant, outcomes in found.values()]
+    return [Compiled(variant, outcomes, manifest.host, report.abi) for variant, outcomes in found.values()]
 
 
 def _path(batch: str) -> Path:

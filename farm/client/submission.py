@@ -14,6 +14,7 @@ import msgspec
 from farm.client.inputs import Variant
 from farm.errors import FarmError, contained, located
 from farm.protocol.messages import Entry, Farm, Listing, Outcome, Progress, Report, Request, Watch
+from farm.runtime.abi import CONVENTION
 from farm.runtime.bundle import Bundle, Code
 from farm.runtime.keys import RUNNER, ArtifactKey, needed_artifacts
 from farm.runtime.plan import Routine
@@ -33,6 +34,7 @@ class Compiled:
     variant: Variant
     outcomes: Mapping[str, Outcome]  # by target
     host: str  # the target that its init plan was built for
+    abi: int  # the version of its artifacts' calling convention
 
     @property
     def is_complete(self) -> bool:
@@ -55,7 +57,8 @@ class Compiled:
 
         def code(routine: Routine, target: str) -> Code:
             kernels = {launch.kernel: artifacts[launch.kernel, target] for launch in routine.launches}
-            return Code(artifacts.get((RUNNER, target), b""), kernels)
+            # Code from a newer farm also follows the newest convention that this release knows.
+            return Code(artifacts.get((RUNNER, target), b""), kernels, min(self.abi, CONVENTION.newest))
 
         with located(source=self.variant.path), contained():
             for target in self.outcomes:
@@ -172,4 +175,4 @@ def match(variants: Sequence[Variant], targets: Sequence[str], report: Report) -
     def outcome(variant: Variant) -> Outcome:
         return Outcome([], error=variant.error.fields()) if variant.error else next(outcomes)
 
-    return [Compiled(variant, {target: outcome(variant) for target in targets}, host) for variant in variants]
+    return [Compiled(x, {target: outcome(x) for target in targets}, host, report.abi) for x in variants]

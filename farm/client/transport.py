@@ -14,7 +14,8 @@ import httpx
 import msgspec
 
 from farm.errors import FarmError, OutOfReach, UsageError
-from farm.protocol.messages import PROTOCOL, PROTOCOL_HEADER, Failure, mismatch
+from farm.protocol.handshake import PROTOCOL, PROTOCOL_HEADER, UNDERSTANDS_HEADER, mismatch, understood
+from farm.protocol.messages import Failure
 
 Message = TypeVar("Message")
 
@@ -32,7 +33,11 @@ class Transport:
     def __init__(self, url: str, token: str) -> None:
         base = _checked_url(url)
         self._name = str(base).rstrip("/").removesuffix("/v1")
-        headers = {PROTOCOL_HEADER: PROTOCOL, "Content-Type": "application/json"}
+        headers = {
+            PROTOCOL_HEADER: PROTOCOL,
+            UNDERSTANDS_HEADER: understood(),
+            "Content-Type": "application/json",
+        }
         if token:
             if not re.fullmatch("[!-~]+", token):
                 raise UsageError("FARM_TOKEN has a character that no token has")
@@ -89,7 +94,7 @@ class Transport:
                 raise self._out_of_reach(status)
             hint = "check FARM_URL, and the limits of any proxy in front of the farm"
             raise FarmError(f"the reply, {status}, is not from a farm", source=self._name, hint=hint)
-        if error := mismatch(client=PROTOCOL, farm=response.headers[PROTOCOL_HEADER]):
+        if error := mismatch(response.headers[PROTOCOL_HEADER], is_client=True):
             raise error
         try:
             if response.is_success:

@@ -8,15 +8,9 @@ from typing import Annotated, Any, Literal, NamedTuple, Protocol
 
 import msgspec
 
-from farm.errors import FarmError
 from farm.protocol.explanations import Explanation, KernelDetails, View
-from farm.runtime import abi
 from farm.runtime.keys import RUNNER, ArtifactKey
 from farm.runtime.plan import Plan
-
-_WIRE_VERSION = 1  # of these messages, and of the graph documents and plans inside them
-PROTOCOL = f"{_WIRE_VERSION}.{abi.VERSION}"
-PROTOCOL_HEADER = "Farm-Protocol"
 
 MAX_KEYS = 10_000  # in one lookup
 MAX_TUNE_SECONDS = 86_400
@@ -28,18 +22,6 @@ Word = Annotated[str, msgspec.Meta(pattern=WORD_PATTERN)]
 Kernel = Annotated[str, msgspec.Meta(pattern=KERNEL_PATTERN)]
 Digest = Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{64}$", description="SHA-256")]
 Name = Annotated[str, msgspec.Meta(max_length=8192, pattern=r"^[^\x00]*$")]  # PostgreSQL cannot store a NUL
-
-
-def mismatch(*, client: str, farm: str) -> FarmError | None:
-    """Why two ends with these protocols cannot work together, if they cannot."""
-    if client == farm:
-        return None
-    ours, theirs = ([(len(part), part) for part in each.split(".")] for each in (client, farm))
-    age, remedy = ("old", "upgrade kernel-farm") if ours < theirs else ("new", "upgrade the farm")
-    return FarmError(
-        f"this client is too {age} for the farm: its protocol is {client}, and the farm's {farm}",
-        hint=f"{remedy}, so that both have the same version",
-    )
 
 
 class Entry(msgspec.Struct, frozen=True):
@@ -161,6 +143,7 @@ class Report(msgspec.Struct, frozen=True):
     counts: Counts
     listing: Listing
     tuning: Tuning
+    abi: int = 1  # the version of the artifacts' calling convention, which a farm of release 0.1 leaves out
 
 
 class Progress(msgspec.Struct, frozen=True):

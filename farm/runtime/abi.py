@@ -19,8 +19,8 @@ import ctypes
 from enum import IntEnum
 
 from farm.errors import FarmError
+from farm.versions import Format
 
-VERSION = 1
 ENTRY = "farm_kernel"
 SCRATCH_ALIGNMENT = 64
 
@@ -88,7 +88,10 @@ class Pool(ctypes.Structure):
 
 
 class Opcode(IntEnum):
-    """An instruction is four int64s: an opcode, and the numbers of the int64 registers a, b and c."""
+    """An instruction is four int64s: an opcode, and the numbers of the int64 registers a, b and c.
+
+    Bundles carry their own runners, so never renumber an opcode. A new one needs a version of `CONVENTION`.
+    """
 
     RETURN = 0
     ADD = 1  # a = b + c, and likewise for the next four
@@ -111,3 +114,10 @@ class Stop(IntEnum):
     NEEDS_MEMORY = -2
     OVERFLOW = -3
     UNMET = -4
+    UNKNOWN_OPCODE = -5
+
+
+# The opcodes that each version's runner has. A version only adds opcodes, so code of a newer version also
+# follows every older one. The runner of release 0.1 takes an unknown opcode for a successful return, so the
+# assembler checks this table and does not rely on `Stop.UNKNOWN_OPCODE`.
+CONVENTION = Format("calling convention", {1: range(Opcode.CLOCK + 1)})

@@ -6,13 +6,13 @@ from array import array
 from collections import defaultdict
 from collections.abc import Mapping
 from functools import partial, reduce
-from typing import NamedTuple
+from typing import NamedTuple, assert_never
 
 from farm.errors import FarmError
 from farm.ir import Dim, Symbol
 from farm.ir.dim_text import parse_dim
 from farm.ir.dims import Binary, FloorDiv, Max, Min, ceil_divide, maximum
-from farm.runtime.abi import Opcode
+from farm.runtime.abi import CONVENTION, Opcode
 from farm.runtime.memory import ALIGNMENT
 from farm.runtime.plan import (
     Assign,
@@ -65,9 +65,14 @@ class Assembly:
         outputs: int,
         weights: Mapping[int, int],
         kernels: Mapping[str, int],
+        abi: int,
         clock: int | None = None,
     ) -> None:
-        """`inputs` and `outputs` are counts; `weights` and `kernels` give addresses; `clock` times them."""
+        """`inputs` and `outputs` are counts; `weights` and `kernels` give addresses; `clock` times them.
+
+        `abi` is the version of the calling convention that the runner follows.
+        """
+        self._abi, self._opcodes = abi, CONVENTION.reader(abi)
         self.code = array("q")
         self.registers = array("q", [0] * ARGUMENTS)
         self.origins: dict[int, Launch | Require] = {}
@@ -134,6 +139,8 @@ class Assembly:
                 self._emit(Opcode.JUMP, self._labels[label], found, self._value(value))
             case Jump(label=label):
                 self._emit(Opcode.JUMP, self._labels[label], self._zero, self._value(1))
+            case _:
+                assert_never(instruction)
 
     def _move(self, sources: Mapping[int, int]) -> None:
         """Set these registers from those, all at once."""
@@ -207,5 +214,11 @@ class Assembly:
         return len(self.registers) - count
 
     def _emit(self, opcode: Opcode, a: int, b: int, c: int) -> int:
+        if opcode not in self._opcodes:
+            raise FarmError(
+                f"the plan needs the instruction {opcode.name}, which the bundle's runner lacks: "
+                f"it has version {self._abi} of the calling convention",
+                hint="build it again with farm submit",
+            )
         self.code.extend((opcode, a, b, c))
         return len(self.code) // 4 - 1

@@ -12,7 +12,7 @@ import math
 import mmap
 import os
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,9 +26,9 @@ from farm.ir import Array
 from farm.runtime import abi
 from farm.runtime.files import hint_for, replacing
 from farm.runtime.memory import aligned, dense
-from farm.runtime.plan import Plan, Signature, Tensor
+from farm.runtime.plan import Plan, Signature, Tensor, read_plan
+from farm.versions import Format
 
-VERSION = 1
 _MAGIC = b"\x89FARM\r\n\x1a"
 _PREFIX = struct.Struct("<8sIIQ32s")  # magic, version, ABI version, the header's size and its SHA-256
 _REMAKE = "copy the bundle again, or build it again with farm submit"
@@ -40,6 +40,7 @@ class Code:
 
     runner: bytes
     kernels: Mapping[str, bytes]
+    abi: int = abi.CONVENTION.newest  # the version of the calling convention that they follow
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Bundle:
     plan: Plan
     weights: Sequence[Array]  # as `plan.weights`
     code: Mapping[str, Code]  # by target name
+    requires: tuple[str, ...] = ()  # features of `FORMAT`
 
     def write(self, path: str | os.PathLike[str]) -> None:
         """All or nothing. An old file is replaced, not changed, so programs loaded from it run on."""
@@ -63,7 +65,9 @@ class Bundle:
             if not _MAGIC.startswith(start):
                 raise FarmError("not a bundle", hint="farm submit -o DIR makes a bundle from a model")
             pages = mmap.mmap(file.fileno(), 0, mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ)
-            return _decode(np.frombuffer(pages, np.uint8))
+            contents = np.frombuffer(pages, np.uint8)
+            _, version, *_ = _PREFIX.unpack(_up_to(contents, _PREFIX.size))
+            return FORMAT.reader(version)(contents)
 
 
 class _Artifact(msgspec.Struct):
@@ -77,13 +81,14 @@ class _StoredTarget(msgspec.Struct):
     kernels: dict[str, _Artifact]
 
 
-class _Header(msgspec.Struct):
+class _Header(msgspec.Struct, omit_defaults=True):
     signature: Signature
-    plan: Plan
+    plan: msgspec.Raw  # which has a version of its own
     weights: list[int]  # offsets
     targets: dict[str, _StoredTarget]
     data_size: int
     data_xxh3: str
+    requires: tuple[str, ...] = ()
 
 
 def is_bundle(path: Path) -> bool:
@@ -129,16 +134,35 @@ def _encode(bundle: Bundle) -> list[bytes | memoryview]:
     checksum = xxhash.xxh3_128()
     for piece in pieces:
         checksum.update(piece)
+    plan = msgspec.Raw(msgspec.json.encode(bundle.plan))
     header = msgspec.json.encode(
-        _Header(bundle.signature, bundle.plan, weights, targets, size, checksum.hexdigest())
+        _Header(bundle.signature, plan, weights, targets, size, checksum.hexdigest(), bundle.requires)
     )
     header = header.ljust(aligned(_PREFIX.size + len(header)) - _PREFIX.size)
-    prefix = _PREFIX.pack(_MAGIC, VERSION, abi.VERSION, len(header), hashlib.sha256(header).digest())
+    versions = FORMAT.version_for(bundle.requires), min(code.abi for code in bundle.code.values())
+    prefix = _PREFIX.pack(_MAGIC, *versions, len(header), hashlib.sha256(header).digest())
     return [prefix, header, *pieces]
 
 
 def _decode(file: Array) -> Bundle:
-    header, data = _verified(file)
+    _, version, abi_version, header_size, digest = _PREFIX.unpack(_up_to(file, _PREFIX.size))
+    abi.CONVENTION.reader(abi_version)
+    start = _PREFIX.size + header_size
+    text = _up_to(file, start)[_PREFIX.size :]
+    if hashlib.sha256(text).digest() != digest:
+        raise _damaged("its header does not match its SHA-256")
+    try:
+        header = msgspec.json.decode(text, type=_Header)
+        FORMAT.reader(version, header.requires)
+        plan = read_plan(bytes(header.plan))
+    except msgspec.DecodeError as error:
+        raise FarmError(
+            f"the bundle's header is not understood: {error}", hint="upgrade kernel-farm"
+        ) from None
+    _up_to(file, start + header.data_size)
+    data = file[start:]
+    if xxhash.xxh3_128_hexdigest(data.data) != header.data_xxh3:
+        raise _damaged("its weights and code do not match their checksum")
 
     def artifact(stored: _Artifact) -> bytes:
         contents = data[stored.offset : stored.offset + stored.size].tobytes()
@@ -146,54 +170,28 @@ def _decode(file: Array) -> Bundle:
             raise _damaged("an artifact does not match its SHA-256")
         return contents
 
-    weights = zip(header.plan.weights, header.weights, strict=True)
+    def code(stored: _StoredTarget) -> Code:
+        kernels = {key: artifact(x) for key, x in stored.kernels.items()}
+        return Code(artifact(stored.runner), kernels, abi_version)
+
+    weights = zip(plan.weights, header.weights, strict=True)
     return Bundle(
         header.signature,
-        header.plan,
+        plan,
         [tensor_view(weight.tensor, data, offset) for weight, offset in weights],
-        {
-            name: Code(artifact(target.runner), {key: artifact(x) for key, x in target.kernels.items()})
-            for name, target in header.targets.items()
-        },
+        {name: code(target) for name, target in header.targets.items()},
+        header.requires,
     )
 
 
-def _verified(file: Array) -> tuple[_Header, Array]:
-    """The header and the data, once both are known to be whole."""
+# A reader takes the whole file.
+FORMAT: Format[Callable[[Array], Bundle]] = Format("bundle format", {1: _decode})
 
-    def up_to(end: int) -> memoryview:
-        if file.size < end:
-            raise FarmError(
-                f"the bundle is truncated: it ends at byte {file.size:,} of {end:,}", hint=_REMAKE
-            )
-        return file[:end].data
 
-    _, version, abi_version, header_size, digest = _PREFIX.unpack(up_to(_PREFIX.size))
-    for what, found, known in (
-        ("format", version, VERSION),
-        ("calling convention", abi_version, abi.VERSION),
-    ):
-        if found != known:
-            raise FarmError(
-                f"the bundle has version {found} of the {what}, but this kernel-farm reads version {known}",
-                hint="it is newer: upgrade kernel-farm"
-                if found > known
-                else "build it again with farm submit",
-            )
-    start = _PREFIX.size + header_size
-    text = up_to(start)[_PREFIX.size :]
-    if hashlib.sha256(text).digest() != digest:
-        raise _damaged("its header does not match its SHA-256")
-    try:
-        header = msgspec.json.decode(text, type=_Header)
-    except msgspec.DecodeError as error:
-        raise FarmError(
-            f"the bundle's header is not understood: {error}", hint="upgrade kernel-farm"
-        ) from None
-    up_to(start + header.data_size)
-    if xxhash.xxh3_128_hexdigest(file[start:].data) != header.data_xxh3:
-        raise _damaged("its weights and code do not match their checksum")
-    return header, file[start:]
+def _up_to(file: Array, end: int) -> memoryview:
+    if file.size < end:
+        raise FarmError(f"the bundle is truncated: it ends at byte {file.size:,} of {end:,}", hint=_REMAKE)
+    return file[:end].data
 
 
 def _damaged(cause: str) -> FarmError:

@@ -47,6 +47,7 @@ class Executable:
             outputs=outputs,
             weights={index: address(weight) for index, weight in self._weights.items()},
             kernels={kernel: self._image.address(n, ENTRY) for n, kernel in enumerate(kernels)},
+            abi=code.abi,
             clock=clock,
         )
 
@@ -81,6 +82,12 @@ class Workspace:
                 frame.scratch, frame.scratch_size = address(self._scratch), self._scratch.size
             elif status == Stop.OVERFLOW:
                 raise too_large()
+            elif status == Stop.UNKNOWN_OPCODE:
+                opcode = self._executable.assembly.code[4 * frame.counter]
+                raise FarmError(
+                    f"the bundle's runner does not know the opcode {opcode}",
+                    hint="build it again with farm submit",
+                )
             elif status != Stop.PAUSED:
                 error = self._unmet() if status == Stop.UNMET else status_error(status)
                 raise blaming(self._executable.assembly.origins[frame.counter], error)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from enum import StrEnum
 from typing import ClassVar, Literal, TypeAlias
 
 import msgspec
 
 from farm.ir import DType
+from farm.versions import Format, read_json
 
 # A number, or an expression over `s0`, `s1`...: the symbols of the graph's document, in order.
 DimText: TypeAlias = int | str
@@ -121,7 +123,7 @@ class StoredWeight(msgspec.Struct, frozen=True):
     origin: Buffer
 
 
-class Plan(msgspec.Struct, frozen=True):
+class Plan(msgspec.Struct, frozen=True, omit_defaults=True):
     """`init` runs once, on the client: its WEIGHT buffers are the graph's weights, and it has no symbols.
 
     `main` runs for each request: its WEIGHT buffers are `weights`, which the bundle stores.
@@ -134,6 +136,15 @@ class Plan(msgspec.Struct, frozen=True):
     weights: tuple[StoredWeight, ...]
     init: Routine
     main: Routine
+    requires: tuple[str, ...] = ()  # features of `FORMAT`; `version` is then `FORMAT.version_for(requires)`
+
+
+FORMAT: Format[Callable[[bytes], Plan]] = Format("plan format", {1: msgspec.json.Decoder(Plan).decode})
+
+
+def read_plan(data: bytes) -> Plan:
+    """Decode a stored plan of any version that this release reads."""
+    return read_json(FORMAT, data)
 
 
 class Signature(msgspec.Struct, frozen=True):

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from farm.cache import warming
-from farm.errors import FarmError
+from farm.errors import FarmError, located
 from farm.models import cache
 from farm.models.queue import batches, jobs, workers
 from farm.models.queue.jobs import Job
@@ -35,10 +35,6 @@ from farm.workers.fingerprints import Fingerprints
 # number of jobs that a huge batch can put ahead of a small one.
 WINDOW = 256
 _LISTED = 20
-
-
-class Outdated(FarmError):
-    """A batch's artifacts follow a calling convention that is not ours."""
 
 
 def create(
@@ -183,11 +179,8 @@ def report(database: Database, batch: str) -> Report:
     """Resolved afresh, so that an artifact that has since failed verification is not handed out."""
     with database.reading() as db:
         row, entries = batches.read(db, batch), batches.read_entries(db, batch)
-        if row.abi != abi.VERSION:
-            raise Outdated(
-                f"batch {batch} was built for calling convention {row.abi}, and ours is {abi.VERSION}",
-                hint="submit it again",
-            )
+        with located(source=f"batch {batch}"):
+            abi.CONVENTION.reader(row.abi)
         resolver = Resolver(stamp(row), row.host, row.cpu)
         resolutions = resolver.resolve(db, wanted_by(entries))
         built = jobs.built_for(db, batch)
@@ -196,7 +189,8 @@ def report(database: Database, batch: str) -> Report:
         if entry.error:
             resolution.error = FarmError(**entry.error)
     found = resolver.report(resolutions, built)
-    return replace(found, tuning=replace(found.tuning, searches=searches, untuned=row.untuned or []))
+    tuned = replace(found.tuning, searches=searches, untuned=row.untuned or [])
+    return replace(found, tuning=tuned, abi=row.abi)
 
 
 def status(database: Database, batch: str | None) -> list[Progress]:

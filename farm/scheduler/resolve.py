@@ -21,8 +21,9 @@ from farm.models.queue.jobs import Job, Kind
 from farm.models.storage.database import Database
 from farm.planner.link import link
 from farm.protocol.messages import Counts, Outcome, Report, Request, Tuning
+from farm.runtime.abi import CONVENTION
 from farm.runtime.keys import RUNNER, ArtifactKey, needed_artifacts
-from farm.runtime.plan import Plan
+from farm.runtime.plan import Plan, read_plan
 from farm.scheduler.listings import Choice, choose, listing_of, note_use
 from farm.scheduler.manifests import unpack
 from farm.workers.fingerprints import Fingerprints
@@ -92,7 +93,7 @@ class Resolver:
         for key, data in cache.read_plans(
             db, planner, (graph for graph, _ in self.unplanned(wanted))
         ).items():
-            self._plans[key] = msgspec.json.decode(data, type=Plan)
+            self._plans[key] = read_plan(data)
         scopes = {key: _launched(plan) for key, plan in self._plans.items()}
         unknown = {scope for launched in scopes.values() for scope in launched if scope not in self._scopes}
         for scope, (kernel, binding) in cache.read_scopes(db, expander, unknown).items():
@@ -190,7 +191,7 @@ class Resolver:
         ]
         needed = {key for found in resolutions if found.is_complete for key in found.artifacts}
         listing = listing_of(self._fingerprints.compiler, {key: verdicts[key] for key in needed})
-        return Report(outcomes, counts, listing, self._gain(resolutions))
+        return Report(outcomes, counts, listing, self._gain(resolutions), CONVENTION.newest)
 
     def _gain(self, resolutions: Sequence[Resolution]) -> Tuning:
         verdicts, standings, _ = self.choice

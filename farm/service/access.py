@@ -11,7 +11,7 @@ from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from farm.models import tokens
 from farm.models.storage.database import Database
 from farm.models.tokens import Holder, Role
-from farm.protocol.messages import PROTOCOL, PROTOCOL_HEADER, mismatch
+from farm.protocol.handshake import FIRST_PROTOCOL, PROTOCOL_HEADER, mismatch
 from farm.service.wire import Refusal
 
 _ANYONE = Holder("(local)", Role.admin)  # no token can have this name
@@ -57,7 +57,7 @@ def _needs(role: Role) -> Any:
         database: Db,
         bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)],
     ) -> Holder:
-        if error := mismatch(client=request.headers.get(PROTOCOL_HEADER, PROTOCOL), farm=PROTOCOL):
+        if error := mismatch(request.headers.get(PROTOCOL_HEADER, FIRST_PROTOCOL), is_client=False):
             raise Refusal(HTTPStatus.BAD_REQUEST, error)
         with database.reading() as db:
             holder = tokens.holder(db, bearer.credentials) if bearer else None

@@ -17,12 +17,14 @@ from farm.errors import FarmError
 from farm.models.storage.database import Database
 from farm.protocol import messages
 from farm.protocol.explanations import Explanation, KernelDetails
+from farm.protocol.handshake import PROTOCOL
 from farm.service import artifacts, batches, dashboard, explanations, metrics
 from farm.service.access import Db, is_open
 from farm.service.dashboard.rendering import render_error
 from farm.service.lookups import Lookups
 from farm.service.slots import SLOTS
-from farm.service.wire import SCHEMA_REF, Refusal, documented, refuse, reply
+from farm.service.wire import SCHEMA_REF, Refusal, documented, name_protocol, naming_protocol, refuse, reply
+from farm.versions import Unsupported
 from farm.workers import fingerprints
 
 _API = "/v1"
@@ -44,7 +46,7 @@ _probes = APIRouter(tags=["probes"])
 @_probes.get("/health", **documented(dict[str, str]))
 async def health() -> Response:
     """The process is alive."""
-    return reply({"status": "ok", "protocol": messages.PROTOCOL})
+    return reply({"status": "ok", "protocol": PROTOCOL})
 
 
 @_probes.get("/ready", **documented(dict[str, str]))
@@ -59,7 +61,7 @@ def create_app(database: Database, *, on_loopback: bool, stopping: Callable[[], 
     lookups = Lookups(database)
     app = FastAPI(
         title="Kernel Farm",
-        version=messages.PROTOCOL,
+        version=PROTOCOL,
         description="Submit graphs, follow their batches, and fetch the artifacts that were built.",
         openapi_url=None,
         lifespan=lookups.flushing,
@@ -72,6 +74,7 @@ def create_app(database: Database, *, on_loopback: bool, stopping: Callable[[], 
     for router in (*routers, _probes, _documentation(app)):
         app.include_router(router, prefix=_API)
     dashboard.add_to(app)
+    app.add_middleware(naming_protocol)
     for kind in (Refusal, FarmError, HTTPException, RequestValidationError, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _explain)
     return app
@@ -100,6 +103,7 @@ async def _explain(request: Request, error: Exception) -> Response:
     response = refuse(status, fault) if is_api else render_error(request, status, fault)
     if isinstance(error, HTTPException):
         response.headers.update(error.headers or {})
+    name_protocol(request.headers, response.headers)  # the reply to a bug passes through no middleware
     return response
 
 
@@ -115,6 +119,8 @@ def _diagnose(error: Exception) -> tuple[int, FarmError]:
             return HTTPStatus.BAD_REQUEST, FarmError(problem, place=first["loc"][-1])
         case ClientDisconnect():
             return HTTPStatus.BAD_REQUEST, FarmError("the request was cut short")
+        case Unsupported():  # a stored batch or plan of another release
+            return HTTPStatus.GONE, error
         case FarmError():
             # What is left is the database's doing. Its address is for the operator's eyes.
             _log.warning("%s", error)

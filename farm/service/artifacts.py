@@ -11,8 +11,6 @@ from farm.protocol.messages import (
     ANY_CPU,
     KERNEL_PATTERN,
     MAX_KEYS,
-    PROTOCOL,
-    PROTOCOL_HEADER,
     WORD_PATTERN,
     Key,
     Listing,
@@ -78,11 +76,7 @@ def get_artifact(
         raise Refusal(HTTPStatus.NOT_FOUND, f"there is no artifact of {kernel} for {target}")
     [artifact] = found.artifacts
     # An upgrade, tuning or a failed verification changes the answer, so caches must ask each time.
-    headers = {
-        "ETag": f'"{artifact.digest}"',
-        "Cache-Control": "private, no-cache",
-        PROTOCOL_HEADER: PROTOCOL,
-    }
+    headers = {"ETag": f'"{artifact.digest}"', "Cache-Control": "private, no-cache"}
     if headers["ETag"] in if_none_match or if_none_match == "*":
         return Response(status_code=HTTPStatus.NOT_MODIFIED, headers=headers)
     return Response(artifact.code, headers=headers, media_type=_BINARY)

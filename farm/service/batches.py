@@ -21,7 +21,7 @@ from farm.scheduler.resolve import look_up
 from farm.service.access import Db, Submitter, may_read
 from farm.service.intake import checked_request
 from farm.service.lookups import Lookups
-from farm.service.wire import Refusal, documented, read_body, reply
+from farm.service.wire import Refusal, documented, read_body, reply, reply_with_report
 from farm.workers import fingerprints
 
 MAX_PENDING_ENTRIES = 1_000_000
@@ -110,11 +110,8 @@ async def get_manifest(batch: Existing, request: Request, database: Db) -> Respo
 @router.get("/batches/{batch}/report", dependencies=[may_read], **documented(Report))
 async def get_report(batch: Existing, request: Request, database: Db) -> Response:
     """Each entry's plan or error, and the digests of the artifacts that the plans need."""
-    try:
-        async with request.app.state.slots["report"]:
-            return await run_in_threadpool(lambda: reply(batches.report(database, batch)))
-    except batches.Outdated as error:
-        raise Refusal(HTTPStatus.GONE, error) from None
+    async with request.app.state.slots["report"]:
+        return await run_in_threadpool(lambda: reply_with_report(request, batches.report(database, batch)))
 
 
 @router.post("/batches/{batch}/cancel", **documented(Progress))
@@ -147,10 +144,11 @@ async def resolve_graphs(request: Request, database: Db) -> Response:
     """What the farm already has for these graphs. It builds and stores nothing."""
     async with request.app.state.slots["resolve"]:
         body = await read_body(request)
-        return await run_in_threadpool(_resolve, database, request.app.state.lookups, body)
+        return await run_in_threadpool(_resolve, database, request, body)
 
 
-def _resolve(database: Database, lookups: Lookups, body: bytearray) -> Response:
+def _resolve(database: Database, request: Request, body: bytearray) -> Response:
+    lookups: Lookups = request.app.state.lookups
     report = look_up(database, fingerprints.current(), checked_request(body))
     lookups.count(report.counts.cached, asked=report.counts.kernels)
-    return reply(report)
+    return reply_with_report(request, report)

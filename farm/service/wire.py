@@ -8,9 +8,12 @@ from typing import Any, TypeVar
 
 import msgspec
 from fastapi import Request, Response
+from starlette import types as asgi
+from starlette.datastructures import Headers, MutableHeaders
 
 from farm.errors import FarmError
-from farm.protocol.messages import PROTOCOL, PROTOCOL_HEADER, Failure
+from farm.protocol.handshake import PROTOCOL_HEADER, UNDERSTANDS_HEADER, agreed, for_client
+from farm.protocol.messages import Failure, Report
 
 MAX_BODY_BYTES = 128 << 20
 MAX_VALUES = 10_000_000  # two bytes of JSON can take dozens in memory
@@ -58,10 +61,32 @@ def decode(body: bytearray, type: type[Message]) -> Message:
 
 
 def reply(message: object, status: int = HTTPStatus.OK) -> Response:
-    headers = {PROTOCOL_HEADER: PROTOCOL, "Cache-Control": "no-store"}
+    headers = {"Cache-Control": "no-store"}
     if status == HTTPStatus.UNAUTHORIZED:
         headers["WWW-Authenticate"] = "Bearer"
     return Response(msgspec.json.encode(message), status, headers, "application/json")
+
+
+def reply_with_report(request: Request, report: Report) -> Response:
+    return reply(for_client(report, request.headers.get(UNDERSTANDS_HEADER, "").split()))
+
+
+def name_protocol(request_headers: Headers, reply_headers: MutableHeaders) -> None:
+    reply_headers[PROTOCOL_HEADER] = agreed(request_headers.get(PROTOCOL_HEADER))
+
+
+def naming_protocol(app: asgi.ASGIApp) -> asgi.ASGIApp:
+    """Middleware that gives each reply the protocol that was agreed with its client."""
+
+    async def wrapped(scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
+        async def send_named(message: asgi.Message) -> None:
+            if message["type"] == "http.response.start":
+                name_protocol(Headers(scope=scope), MutableHeaders(scope=message))
+            await send(message)
+
+        await app(scope, receive, send_named)
+
+    return wrapped
 
 
 def refuse(status: int, error: FarmError) -> Response:

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-import msgspec
 from sqlalchemy import ColumnElement, Connection, Table, and_, select
 
 from farm.ir.document import digest
@@ -27,7 +26,7 @@ from farm.models.tables import (
     sealed_columns,
 )
 from farm.runtime.keys import ArtifactKey
-from farm.runtime.plan import Plan
+from farm.runtime.plan import read_plan
 
 DEFAULT_SCHEDULE = ""
 DOCUMENTS = "documents"  # the turn that keeps gc from a graph or a kernel that a writer has found present
@@ -35,7 +34,9 @@ DOCUMENTS = "documents"  # the turn that keeps gc from a graph or a kernel that 
 PlanKey = tuple[str, bool]  # a graph's hash, and whether it is one scope
 Chosen = Mapping[ArtifactKey, str]  # schedules; an artifact that has none here has the default
 _DEFAULTS: Chosen = {}
-_WITHOUT_CODE = select(*sealed_columns(artifacts), artifacts.c.seal, artifacts.c.size)
+_WITHOUT_CODE = select(
+    *dict.fromkeys([*artifacts.primary_key, *sealed_columns(artifacts), *artifacts.c["seal", "size"]])
+)
 
 
 class Verdict(NamedTuple):
@@ -98,7 +99,7 @@ def add_plans(db: Connection, planner: str, made: Mapping[PlanKey, bytes]) -> No
     """Commit them with the documents of their scopes."""
     rows = ({"graph": graph, "one_scope": one, "plan": plan} for (graph, one), plan in made.items())
     insert_missing(db, plans, rows, planner=planner)
-    decoded = ((graph, msgspec.json.decode(plan, type=Plan)) for (graph, _), plan in made.items())
+    decoded = ((graph, read_plan(plan)) for (graph, _), plan in made.items())
     named = {(graph, x.kernel) for graph, plan in decoded for x in (*plan.main.launches, *plan.init.launches)}
     insert_missing(db, graph_scopes, ({"graph": graph, "scope": scope} for graph, scope in named))
 

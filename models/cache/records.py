@@ -1,7 +1,8 @@
 """The cache's rows as they travel between databases, and merging them into one.
 
-They leave out what the receiver works out for itself. Their tags and the order of their fields are the
-export's format.
+A record leaves out the columns that the receiver computes. The tags and the order of the fields are version 1
+of the export format, and do not follow the tables. A new column needs a field at the end, with a default that
+suits old exports. Release 0.1 would ignore that field, so one that changes a row's meaning needs version 2.
 """
 
 from __future__ import annotations

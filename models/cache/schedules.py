@@ -58,11 +58,11 @@ def read_progress(db: Connection, compiler: str, cpu: str, key: ArtifactKey) -> 
     return bytes(db.execute(query.where(is_ours)).scalar_one())
 
 
-def read_winners(db: Connection, cpu: str, target: str, family: str) -> list[tuple[list[int], str]]:
-    """The sizes and the schedule of each kernel of a family that has beaten its default."""
-    won = _on(cpu, target), schedules.c.family == family, schedules.c.schedule != DEFAULT_SCHEDULE
-    rows = whole(db, schedules, db.execute(select(schedules).where(*won)))
-    return [(row.sizes, row.schedule) for row in rows]
+def read_winners(db: Connection, cpu: str, target: str) -> list[tuple[Kinship, str]]:
+    """Each schedule that has beaten its default, newest first, whichever compiler and kernel it was for."""
+    won = select(schedules).where(_on(cpu, target), schedules.c.schedule != DEFAULT_SCHEDULE)
+    rows = whole(db, schedules, db.execute(won.order_by(schedules.c.saved_at.desc())))
+    return [(Kinship(row.family, row.sizes), row.schedule) for row in rows]
 
 
 def save(

@@ -36,7 +36,7 @@ def create(db: Connection, batch: Mapping[str, Any], its_entries: Sequence[Mappi
     """Does nothing, and gives False, if the batch exists: so a submission can be repeated."""
     row = upsert(db, batches).values(
         **batch,
-        abi=abi.VERSION,
+        abi=abi.CONVENTION.newest,
         tries=0,
         entries=len(its_entries),
         ok=0,
@@ -117,7 +117,7 @@ def restamp(db: Connection, batch: Record, stamp: Mapping[str, str]) -> None:
         db.execute(
             batches.update()
             .where(batches.c.id == batch.id)
-            .values(**stamp, abi=abi.VERSION, scheduler=None, ok=0, failed=0, jobs=0)
+            .values(**stamp, abi=abi.CONVENTION.newest, scheduler=None, ok=0, failed=0, jobs=0)
         )
         ended = entries.update().where(entries.c.batch == batch.id, entries.c.state != State.PENDING)
         db.execute(ended.values(state=State.PENDING, error=None))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import fcntl
 import os
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from copy import copy
 from pathlib import Path
 from typing import Any
@@ -110,13 +110,26 @@ class Database:
     @classmethod
     def _only_for_reading(cls, path: Path, refusal: FarmError) -> Database:
         database = cls(sqlite.reading_engine(path), refusal)
-        with suppress(Unwritable, sqlite.DatabaseDamaged), database.reading() as db:
-            if database._revision(db) == REVISION:
+        with suppress(Unwritable, sqlite.DatabaseDamaged):
+            with database.reading() as db:
+                revision = database._revision(db)
+            if revision == REVISION:
                 return database
+            if revision:
+                with closing(database):
+                    return database._upgraded_copy(refusal)
         database.close()
         if isinstance(refusal, sqlite.DatabaseDamaged):
             refusal.hint = sqlite.RESTART_HINT
         raise refusal
+
+    def _upgraded_copy(self, refusal: FarmError) -> Database:
+        """A temporary, read-only copy of an old SQLite database that cannot be upgraded where it is."""
+        with self.outside_transactions() as db:
+            duplicate = Database(sqlite.temporary_copy(db))
+        duplicate.upgrade()
+        duplicate._refusal, duplicate._name = refusal, self._name
+        return duplicate
 
     def reading(self) -> AbstractContextManager[Connection]:
         return self._transaction("BEGIN" if self.is_sqlite else None)
@@ -198,17 +211,29 @@ class Database:
         with self.reading() as db:
             if self._revision(db) == REVISION:
                 return
-        with self.writing() as db:
-            take_turns(db, "schema")
-            revision = self._revision(db)
-            if revision is None:
-                metadata.create_all(db, checkfirst=False)
-                _version.create(db)
-                db.execute(_version.insert().values(version_num=REVISION))
-            elif revision < REVISION:
-                from farm.migrations import migrate
+        if not self.is_sqlite:
+            with self.writing() as db:
+                take_turns(db, "schema")
+                self._migrate(db)
+            return
+        # SQLite changes a table by copying and dropping it, and the drop must not cascade to other tables.
+        with self.outside_transactions() as db:
+            db.exec_driver_sql("PRAGMA foreign_keys = OFF")
+            db.exec_driver_sql("BEGIN IMMEDIATE")
+            self._migrate(db)
+            db.exec_driver_sql("COMMIT")
 
-                migrate(db)
+    def _migrate(self, db: Connection) -> None:
+        revision = self._revision(db)
+        if revision is None and self.is_sqlite:
+            # Every CI runner starts with a new home, and importing Alembic would cost it 0.2 s.
+            metadata.create_all(db, checkfirst=False)
+            _version.create(db)
+            db.execute(_version.insert().values(version_num=REVISION))
+        elif revision != REVISION:
+            from farm.migrations import migrate
+
+            migrate(db)
 
     def _revision(self, db: Connection) -> str | None:
         revision = db.scalar(select(_version.c.version_num)) if inspect(db).has_table(_version.name) else None

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import shutil
 import sqlite3
+import tempfile
+import weakref
+from contextlib import closing
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import URL, Engine, QueuePool, create_engine, event
+from sqlalchemy import URL, Connection, Engine, QueuePool, create_engine, event
 
 from farm.errors import FarmError, Unwritable
 
@@ -63,6 +67,20 @@ def reading_engine(path: Path) -> Engine:
             sqlite3.connect, f"{path.absolute().as_uri()}?mode=ro&{how}", uri=True, check_same_thread=False
         ),
     )
+
+
+def temporary_copy(db: Connection) -> Engine:
+    """An engine for a copy of this database, which is deleted with the engine or when the process ends."""
+    source: Any = db.connection.driver_connection
+    try:
+        path = Path(tempfile.mkdtemp(prefix="kernel-farm-")) / "farm.db"
+        engine = _engine(path, "PRAGMA synchronous = OFF")
+        weakref.finalize(engine, shutil.rmtree, path.parent, ignore_errors=True)
+        with closing(sqlite3.connect(path)) as duplicate:
+            source.backup(duplicate)
+    except (OSError, sqlite3.Error) as error:
+        raise Unwritable(f"cannot copy the database: {error}") from error
+    return engine
 
 
 def _engine(path: Path, pragmas: str, **options: Any) -> Engine:

@@ -42,12 +42,18 @@ for step in sys.argv[1:]:
 """
 
 
-@pytest.fixture
-def privately(cli, monkeypatch):
-    """Gives each step's exit code and output."""
+def private_mounts():
+    """The words that run a command in a mount namespace of its own."""
     unshare = ["unshare", "--map-root-user", "--mount"]
     if not shutil.which("unshare") or subprocess.run([*unshare, "mount", "-t", "tmpfs", "x", "."]).returncode:
         pytest.skip("this machine does not allow a private mount namespace")
+    return unshare
+
+
+@pytest.fixture
+def privately(cli, monkeypatch):
+    """Gives each step's exit code and output."""
+    unshare = private_mounts()
     monkeypatch.setenv("PYTHONPATH", str(Path(farm.__file__).parents[1]))
     onnx.save(matmul(), "m.onnx")
     onnx.save(matmul(7), "new.onnx")

@@ -3,6 +3,8 @@
 import json
 import re
 import time
+from collections import Counter
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -32,6 +34,16 @@ def make_recent(db):
         for column in columns:
             if column.endswith(("_at", "_until")):
                 db.execute(f"UPDATE {table} SET {column} = {column} + {shift}")
+
+
+def read_rows(connect, tables=COLUMNS, without=()):
+    """The columns that schema 0001 has. A migration may compute the checksums again."""
+    with closing(connect()) as db:
+        return {
+            table: Counter(map(repr, db.execute(f"SELECT {names} FROM {table}")))
+            for table in tables
+            if (names := ", ".join(f'"{x}"' for x in COLUMNS[table] if x not in ("seal", *without)))
+        }
 
 
 def recorded_runs(bundle):

@@ -1,51 +1,17 @@
 """A SQLite home, a PostgreSQL database and an export of release 0.1 open whole."""
 
 import sqlite3
-from collections import Counter
-from contextlib import closing
 from pathlib import Path
 
 import httpx
 import numpy as np
-import psycopg
-import pytest
 
 import farm
 from scripts.cluster import Cluster
-from tests.compat.frozen import COLUMNS, FACTS, FROZEN, make_recent
+from tests.compat.frozen import FACTS, FROZEN, read_rows
 
 CACHE_TABLES = ("graphs", "kernels", "artifacts", "schedules", "scopes")
 X86 = ("--target", "x86-64-v3")
-
-
-def read_rows(connect, tables=COLUMNS, without=()):
-    """The columns that schema 0001 has. A migration may compute the checksums again."""
-    with closing(connect()) as db:
-        return {
-            table: Counter(map(repr, db.execute(f"SELECT {names} FROM {table}")))
-            for table in tables
-            if (names := ", ".join(f'"{x}"' for x in COLUMNS[table] if x not in ("seal", *without)))
-        }
-
-
-@pytest.fixture
-def old_postgresql(database_url, old_home, monkeypatch):
-    """FARM_DATABASE_URL names the restored dump. The frozen home has the receipts of its batches."""
-    with psycopg.connect(database_url) as db:
-        db.execute((FROZEN / "postgresql.sql").read_bytes())
-    with psycopg.connect(database_url) as db:
-        make_recent(db)
-    monkeypatch.setenv("FARM_DATABASE_URL", database_url)
-    return database_url
-
-
-@pytest.fixture(params=["sqlite", "postgresql"])
-def old_database(request, old_home):
-    """What is known of the database that `farm cache` opens, and a function that connects to it."""
-    if request.param == "sqlite":
-        return FACTS["sqlite"], lambda: sqlite3.connect(old_home / "farm.db")
-    url = request.getfixturevalue("old_postgresql")
-    return FACTS["postgresql"], lambda: psycopg.connect(url)
 
 
 def test_an_upgrade_keeps_every_row_and_each_passes_its_checksum(cli, old_database):

@@ -26,6 +26,28 @@ def test_the_migrations_give_the_tables(database):
             assert inspect(db).get_pk_constraint(name)["constrained_columns"] == table.primary_key.c.keys()
 
 
+def test_a_new_home_has_the_very_schema_that_the_migrations_give(home):
+    """A new home is the one database that skips them."""
+
+    def schema(db):
+        found = inspect(db)
+        parts = (found.get_columns, found.get_indexes, found.get_foreign_keys, found.get_unique_constraints)
+        return {
+            name: [found.get_table_options(name), *(sorted(map(describe, part(name))) for part in parts)]
+            for name in metadata.tables
+        }
+
+    def describe(part):
+        return repr(sorted(part.items()))
+
+    with closing(Database.in_folder(home)) as database, database.writing() as db:
+        created = schema(db)
+        metadata.drop_all(db)
+        db.exec_driver_sql("DROP TABLE alembic_version")
+        migrate(db)
+        assert schema(db) == created
+
+
 def test_alembic_takes_a_new_database_for_current(database):
     with database.writing() as db:
         migrate(db)

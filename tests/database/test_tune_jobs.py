@@ -14,6 +14,8 @@ from sqlalchemy import select
 from farm import FarmError
 from farm.client.inputs import Variant
 from farm.models import tables
+from farm.models.cache import garbage
+from farm.models.cache.schedules import Kinship
 from farm.models.queue import jobs as job_rows
 from farm.models.queue.jobs import BUILDING, Kind
 from farm.models.queue.workers import Worker
@@ -131,9 +133,29 @@ def test_the_first_candidate_is_the_winner_of_a_similar_kernel(farm, tried):
     assert tried[3] == tried[2] != tried[0]
 
 
-def test_seeds_come_nearest_first():
-    winners = [([1024, 64], "far"), ([100, 64], "near"), ([100, 64], "near"), ([64, 32], "middle")]
-    assert tuner.nearest([128, 64], winners) == ["near", "middle", "far"]
+def test_the_first_candidate_is_the_winner_of_the_kernel_that_this_one_replaced(farm, tried):
+    farm.run(seconds=AMPLE)
+    [row] = farm.rows(tables.schedules)
+    # As an earlier release stored it: for a kernel of other ops, which had one more stage.
+    stages = msgspec.json.decode(tried[2])["stages"]
+    former = msgspec.json.encode({"version": 1, "stages": [{}, *stages]}).decode()
+    [setting] = filter(None, stages)
+    kept = {name: x for name, x in row._asdict().items() if name != "seal"}
+    with farm.database.writing() as db:
+        db.execute(tables.schedules.delete())
+        changes = {"kernel": "0" * 64, "family": "former", "compiler": "former", "schedule": former}
+        db.execute(tables.schedules.insert(), kept | changes | {"saved_at": 0})
+        garbage.evict(db, until=math.inf)
+    farm.run(seconds=AMPLE)
+    assert msgspec.json.decode(tried[3])["stages"] == [setting] * len(stages)
+    assert tried[3] != tried[0]
+
+
+def test_seeds_come_nearest_first_after_those_of_other_families_with_the_same_sizes():
+    relatives = [([1024, 64], "far"), ([100, 64], "near"), ([100, 64], "near"), ([64, 32], "middle")]
+    winners = [(Kinship("ours", sizes), schedule) for sizes, schedule in relatives]
+    winners += [(Kinship("other", [64, 128]), "former"), (Kinship("other", [128, 32]), "unrelated")]
+    assert tuner.seeds_for(Kinship("ours", [128, 64]), winners) == ["former", "near", "middle", "far"]
 
 
 def test_that_the_default_won_is_kept_until_the_budget_grows(farm, tried, monkeypatch):

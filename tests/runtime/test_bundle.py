@@ -80,7 +80,7 @@ def test_every_flipped_byte_and_every_truncation_is_refused(path):
         (lambda data: b"", "empty"),
         (lambda data: b'{"op_desc": []}', "not a bundle"),
         (lambda data: data + b"\0", "damaged"),
-        (lambda data: data[:8] + b"\x09" + data[9:], "(?s)version 9 of the format.*upgrade"),
+        (lambda data: data[:8] + b"\x09" + data[9:], "(?s)version 9 of the bundle format.*upgrade"),
         (lambda data: data[:12] + b"\x09" + data[13:], "version 9 of the calling convention"),
     ],
 )

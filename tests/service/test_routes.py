@@ -99,7 +99,7 @@ def test_a_batch_of_another_calling_convention_is_not_handed_out(service):
     with service.database.writing() as db:
         db.execute(tables.batches.update().values(abi=0))
     response = service.http.get("/batches/b/report")
-    assert (response.status_code, response.json()["hint"]) == (410, "submit it again")
+    assert response.status_code == 410 and "version 0 of the calling convention" in response.json()["message"]
 
 
 def test_resolving_builds_nothing(service):

@@ -74,7 +74,13 @@ def test_a_search_that_is_resumed_after_each_candidate_goes_the_same_way(speeds)
 
 def test_seeds_come_first_and_stale_ones_are_skipped(speeds):
     speeds[build(KERNEL, HOST, SHORT)] = 0.5
-    assert step(seeds=['{"version":0}', encode_knobs([Knobs(width=1)] * 2), SHORT]).best == SHORT
+    assert step(seeds=['{"version":0}', '{"version":1,"stages":[{"width":5}]}', SHORT]).best == SHORT
+
+
+def test_a_schedule_for_another_number_of_stages_still_leads_the_search(speeds):
+    speeds[build(KERNEL, HOST, SHORT)] = 0.5
+    former = encode_knobs([Knobs(), Knobs(height=2)])
+    assert step(seeds=[former]).best == step(progress=Progress(former)).best == SHORT
 
 
 @pytest.mark.parametrize(("seconds", "best"), [(0.8, SHORT), (1, SHORT), (1.01, SHORT), (1.1, "")])

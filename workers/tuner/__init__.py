@@ -1,6 +1,6 @@
 """The search for a kernel's fastest schedule on this machine."""
 
 from farm.workers.tuner.descent import Progress, search
-from farm.workers.tuner.seeds import family, nearest
+from farm.workers.tuner.seeds import family, seeds_for
 
-__all__ = ["Progress", "family", "nearest", "search"]
+__all__ = ["Progress", "family", "search", "seeds_for"]

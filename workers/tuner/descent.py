@@ -39,8 +39,10 @@ def search(
     """
     lowered = Lowered(kernel)
     space, judge = Space(lowered, target), Judge(kernel, lowered, target)
+    seeds = [fitted for seed in seeds for fitted in space.fitted(seed)]
     if not progress.tried:
-        old_winner, progress = progress.best, _start(space, judge, progress.best)
+        old_winner = progress.best
+        progress = _start(space, judge, next(iter(space.fitted(old_winner)), ""))
         if old_winner:
             yield progress
     while trial := _next_trial(space, seeds, progress):

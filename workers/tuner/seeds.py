@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import msgspec
 
 from farm.ir import document
+from farm.models.cache.schedules import Kinship
 
 SEEDS = 4
 
@@ -20,7 +21,19 @@ def family(kernel: bytes) -> str:
     return document.digest(msgspec.json.encode([types, wiring, described.output_desc]))[:16]
 
 
-def nearest(sizes: Sequence[int], winners: Sequence[tuple[Sequence[int], str]]) -> list[str]:
+def seeds_for(kernel: Kinship, winners: Sequence[tuple[Kinship, str]]) -> list[str]:
+    """The winners of the kernel's possible predecessors, and then those of its nearest relatives.
+
+    A release that changes a kernel's ops gives it another key and another family, but usually leaves its
+    arguments alone. So a winner of another family with the same sizes may be this kernel's former winner.
+    """
+    sizes = sorted(kernel.sizes)
+    relatives = [(x.sizes, schedule) for x, schedule in winners if x.family == kernel.family]
+    others = [schedule for x, schedule in winners if x.family != kernel.family and sorted(x.sizes) == sizes]
+    return [*list(dict.fromkeys(others))[:SEEDS], *_nearest(kernel.sizes, relatives)]
+
+
+def _nearest(sizes: Sequence[int], winners: Sequence[tuple[Sequence[int], str]]) -> list[str]:
     """The schedules of the kernels whose sizes differ from these by the smallest factors."""
 
     def distance(theirs: Sequence[int]) -> float:

@@ -9,7 +9,7 @@ from contextlib import suppress
 import msgspec
 
 from farm.compiler.cpu import Lowered
-from farm.compiler.cpu.knobs import choices, encode_knobs
+from farm.compiler.cpu.knobs import Knobs, choices, decode_knobs, encode_knobs
 from farm.compiler.cpu.schedule import Schedule
 from farm.compiler.loops.stage import Stage
 from farm.compiler.loops.terms import extent
@@ -39,6 +39,12 @@ def trial_sizes(graph: Graph) -> list[dict[Symbol, int]]:
     return found
 
 
+class _Outline(msgspec.Struct):
+    """Enough of a stored schedule to count its stages."""
+
+    stages: list[msgspec.Raw]
+
+
 class Space:
     """A move sets one knob of one stage. The most promising moves come first."""
 
@@ -55,6 +61,20 @@ class Space:
         knobs = self._lowered.knobs(schedule)
         knobs[stage] = msgspec.structs.replace(knobs[stage], **{name: value})
         return encode_knobs(knobs)
+
+    def fitted(self, schedule: str) -> list[str]:
+        """The schedules for this kernel that a stored one suggests.
+
+        If it was stored for another number of stages, nothing says which stage is which. So each of its
+        settings is tried on all the stages at once.
+        """
+        try:
+            stored = decode_knobs(schedule, len(msgspec.json.decode(schedule, type=_Outline).stages))
+        except (msgspec.DecodeError, FarmError):
+            return []
+        if len(stored) == (count := len(self._lowered.stages)):
+            return [schedule]
+        return [encode_knobs([knobs] * count) for knobs in dict.fromkeys(stored) if knobs != Knobs()]
 
     def identity(self, schedule: str) -> str | None:
         """A digest of the loops that a schedule gives, or None if the schedule must not be tried."""

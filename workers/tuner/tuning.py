@@ -98,9 +98,7 @@ class _Search:
             graph, _ = document.decode(self._kernel)
             sizes = [typical(dim) for node in (*graph.parameters, *graph.outputs) for dim in node.shape]
             self._kinship = Kinship(tuner.family(self._kernel), sizes)
-            self._seeds = tuner.nearest(
-                sizes, schedules.read_winners(db, job.cpu, job.target, self._kinship.family)
-            )
+            self._seeds = tuner.seeds_for(self._kinship, schedules.read_winners(db, job.cpu, job.target))
             self._progress, self._spent = self._resume(db)
         self._started = time.monotonic()
 

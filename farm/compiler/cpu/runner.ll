@@ -58,7 +58,8 @@ decode:
   %c.at = getelementptr i64, ptr %registers, i64 %c.number
   %b = load i64, ptr %b.at
   %c = load i64, ptr %c.at
-  switch i64 %opcode, label %stop [
+  switch i64 %opcode, label %unknown [
+    i64 $RETURN, label %stop
     i64 $ADD, label %add
     i64 $MULTIPLY, label %multiply
     i64 $FLOOR_DIVIDE, label %divide
@@ -146,13 +147,16 @@ launched:
   %overdue = icmp sgt i64 %time, %deadline
   br i1 %overdue, label %pause, label %decode
 
+unknown:
+  br label %stop
+
 pause:
   store i64 %next, ptr %counter.at
   ret i32 $PAUSED
 
 stop:
   %reason = phi i32 [0, %decode], [$OVERFLOW, %check], [$NEEDS_MEMORY, %reserve], [%status, %launch],
-                    [$UNMET, %require]
+                    [$UNMET, %require], [$UNKNOWN_OPCODE, %unknown]
   store i64 %counter, ptr %counter.at
   ret i32 %reason
 }

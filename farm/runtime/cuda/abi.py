@@ -12,12 +12,14 @@ stores `Status.INDEX_OUT_OF_RANGE` in `status`, and none stores anything else th
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Literal
 
 import msgspec
 
 from farm.errors import FarmError
 from farm.runtime.plan import DimText
+from farm.versions import Format, read_json
 
 ALIGNMENT = 16
 MAX_PARAMETERS = 512  # in 4 KiB
@@ -44,9 +46,12 @@ class Header(msgspec.Struct, frozen=True):
     @staticmethod
     def of(artifact: bytes) -> Header:
         try:
-            return msgspec.json.decode(artifact.partition(b"\n")[0].removeprefix(_COMMENT), type=Header)
+            return read_json(FORMAT, artifact.partition(b"\n")[0].removeprefix(_COMMENT))
         except msgspec.DecodeError as error:
             raise FarmError(
                 f"a GPU kernel has a header that this version of Kernel Farm cannot read: {error}",
                 hint="upgrade Kernel Farm, or build it again with this version",
             ) from None
+
+
+FORMAT: Format[Callable[[bytes], Header]] = Format("GPU header", {1: msgspec.json.Decoder(Header).decode})

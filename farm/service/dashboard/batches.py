@@ -3,7 +3,6 @@
 from http import HTTPStatus
 from typing import Annotated
 
-import msgspec
 from fastapi import APIRouter, Path, Query, Request, Response
 from sqlalchemy import Connection, select
 
@@ -12,7 +11,7 @@ from farm.models.queue import batches as rows
 from farm.models.reports import browsing, statistics
 from farm.models.storage.sql import now
 from farm.protocol.messages import WORD_PATTERN
-from farm.runtime.plan import Plan
+from farm.runtime.plan import read_plan
 from farm.scheduler.batches import label, obstacles, state_of
 from farm.service.access import Db
 from farm.service.batches import BatchId
@@ -95,7 +94,7 @@ def input_page(
         stored = cache.read_plans(db, row.planner, [entry.graph]).get((entry.graph, entry.one_scope))
         launches = []
         if stored:
-            plan = msgspec.json.decode(stored, type=Plan)
+            plan = read_plan(stored)
             launches = [
                 (x, routine is plan.init) for routine in (plan.main, plan.init) for x in routine.launches
             ]
