@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -33,10 +34,12 @@ def old_python(tmp_path_factory):
     venv = tmp_path_factory.mktemp("release")
     python = venv / "bin/python"
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
-    install = ["install", "--quiet", "--no-deps", f"git+{ROOT.as_uri()}@{RELEASE}"]
-    subprocess.run([sys.executable, "-m", "pip", "--python", python, *install], check=True)
-    # Borrow the dependencies. A folder added this way does not bring its editable installs along.
     (site,) = venv.glob("lib/python*/site-packages")
+    # The package is pure Python, so this is what pip would install, without the time to build a wheel.
+    archive = ["git", "archive", RELEASE, "farm", "workers", "models", "migrations"]
+    subprocess.run(["tar", "-x", "-C", venv], input=subprocess.check_output(archive, cwd=ROOT), check=True)
+    shutil.copytree(venv / "farm", site / "farm")
+    # Borrow the dependencies. A folder added this way does not bring its editable installs along.
     (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     return python
 

@@ -220,7 +220,7 @@ def test_one_kernel_is_called_and_its_faults_are_its_own():
     verdict = verify(source, artifact.replace(b".target", b"?"), SM80)
     assert "Stand-in's driver, for CUDA 13.0, failed in cuModuleLoadDataEx: CUDA_ERROR_INVALID_PTX" in verdict
     assert "ptxas fatal : no target that this GPU runs" in verdict
-    with pytest.raises(farm.FarmError, match="(?s)version 2 of the GPU header.*upgrade"):
+    with pytest.raises(farm.FarmError, match=r"(?s)version 2 of the GPU header.*upgrade"):
         call_kernel(artifact.replace(b'"version":1', b'"version":2'), SM80, [X], [np.empty_like(X)])
 
 
