@@ -30,17 +30,17 @@ REVISION = "0001"
 metadata = MetaData()
 
 
-def sealed_columns(table: Table) -> list[Column[Any]]:
+def checksummed_columns(table: Table) -> list[Column[Any]]:
     return [table.c[name] for name in table.c.seal.info["covers"]]
 
 
-def seal(table: Table, row: Mapping[str, object]) -> str:
+def row_checksum(table: Table, row: Mapping[str, object]) -> str:
     """A checksum that ties a row's contents to its key, since a damaged index may lead to another row."""
-    values = [row.get(column.name) for column in sealed_columns(table)]
+    values = [row.get(column.name) for column in checksummed_columns(table)]
     return xxhash.xxh3_64_hexdigest(msgspec.msgpack.encode(values))
 
 
-def _seal_of(*covered: str) -> Column[str]:
+def _checksum_column(*covered: str) -> Column[str]:
     """The column that holds a row's checksum of these columns.
 
     The list is part of the stored format, and does not follow the primary key: if it changed, every stored
@@ -48,7 +48,7 @@ def _seal_of(*covered: str) -> Column[str]:
     """
 
     def of_new_row(context: Any) -> str:
-        return seal(context.current_column.table, context.get_current_parameters())
+        return row_checksum(context.current_column.table, context.get_current_parameters())
 
     return Column("seal", Text, nullable=False, default=of_new_row, info={"covers": covered})
 
@@ -68,7 +68,7 @@ plans = Table(
     Column("graph", Text, primary_key=True),
     Column("one_scope", Boolean, primary_key=True),
     Column("planner", Text, primary_key=True),
-    _seal_of("graph", "one_scope", "planner", "plan"),
+    _checksum_column("graph", "one_scope", "planner", "plan"),
     Column("plan", LargeBinary, nullable=False),
 )
 
@@ -87,7 +87,7 @@ scopes = Table(
     Column("scope", Text, primary_key=True),
     Column("expander", Text, primary_key=True),
     Column("kernel", Text, nullable=False),
-    _seal_of("scope", "expander", "kernel", "binding"),
+    _checksum_column("scope", "expander", "kernel", "binding"),
     Column("binding", LargeBinary, nullable=False),
     Index("scopes_by_kernel", "kernel"),
 )
@@ -96,7 +96,7 @@ kernels = Table(
     "kernels",
     metadata,
     Column("hash", Text, primary_key=True),
-    Column("family", Text, nullable=False),  # see `outlines.py`
+    Column("family", Text, nullable=False),  # see `cache/summaries.py`
     Column("summary", Text, nullable=False),
     Column("document", LargeBinary, nullable=False),
     Index("kernels_by_family", "family", "hash"),
@@ -119,7 +119,7 @@ artifacts = Table(
     Column("compiler", Text, primary_key=True),
     Column("schedule", Text, primary_key=True),  # empty for the one that the compiler chooses
     Column("digest", Text, nullable=False),
-    _seal_of("kernel", "target", "compiler", "schedule", "digest", "passed", "fault"),
+    _checksum_column("kernel", "target", "compiler", "schedule", "digest", "passed", "fault"),
     Column("passed", Boolean),  # null until it is verified
     Column("fault", Text),  # what a failed verification found
     Column("builder", Text, nullable=False),
@@ -147,7 +147,7 @@ schedules = Table(
     Column("exhausted", Boolean, nullable=False),
     Column("family", Text, nullable=False),  # the kernel's structure
     Column("sizes", JSON, nullable=False),
-    _seal_of("cpu", "kernel", "target", "compiler", "schedule", "progress"),
+    _checksum_column("cpu", "kernel", "target", "compiler", "schedule", "progress"),
     Column("progress", LargeBinary, nullable=False),  # what the tuner resumes from
     Column("saved_at", Double, nullable=False),
     Index("schedules_by_family", "family", "cpu", "target"),

@@ -22,7 +22,7 @@ from farm.models.queue import jobs as job_rows
 from farm.models.queue.jobs import Kind
 from farm.models.queue.workers import Worker
 from farm.models.storage.database import Database, DatabaseUnavailable
-from farm.models.storage.sql import announce
+from farm.models.storage.sql import notify
 from farm.runtime.cuda import usable_targets
 from farm.runtime.targets import cpu_model, runnable_targets
 from farm.runtime.threads import usable_cpus
@@ -169,4 +169,4 @@ class _PoolProcess:
         """Give up whatever is held in our name, as if its worker had died."""
         with self._database.writing() as db:
             job_rows.recover(db, self._worker.id)
-            announce(db)
+            notify(db)

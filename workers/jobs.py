@@ -18,7 +18,7 @@ from farm.models.queue import jobs, workers
 from farm.models.queue.jobs import Job, Kind, Offer
 from farm.models.queue.workers import Worker
 from farm.models.storage.database import Database, DatabaseUnavailable
-from farm.models.storage.sql import announce
+from farm.models.storage.sql import notify
 from farm.runtime.keys import RUNNER, ArtifactKey
 from farm.runtime.targets import target_named
 from farm.workers import fingerprints
@@ -59,7 +59,7 @@ def leased(database: Database, worker: Worker) -> Iterator[None]:
 
     with database.writing() as db:
         workers.register(db, worker, LEASE_SECONDS)
-        announce(db)
+        notify(db)
     heartbeat = threading.Thread(target=keep_alive, daemon=True)
     heartbeat.start()
     try:
@@ -71,7 +71,7 @@ def leased(database: Database, worker: Worker) -> Iterator[None]:
         with suppress(DatabaseUnavailable, Unwritable), database.writing() as db:
             workers.remove(db, worker.id)
             jobs.hand_back(db, worker.id)
-            announce(db)
+            notify(db)
 
 
 def claim(
@@ -137,7 +137,7 @@ def commit(database: Database, worker: Worker, results: Results) -> None:
         for job_id, failure in errors.items():
             settle = jobs.retry if isinstance(failure, GpuUnavailable) else jobs.fail
             settle(db, worker.id, job_id, failure)
-        announce(db)
+        notify(db)
 
 
 @contextmanager

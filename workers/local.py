@@ -85,7 +85,7 @@ def _is_locked(path: Path) -> bool:
     return False
 
 
-class Pool:
+class ProcessPool:
     """Processes that take a batch's jobs. Each stops when its standard input closes, as it does if we die."""
 
     def __init__(self, home: Path, batch: str) -> None:

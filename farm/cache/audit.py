@@ -16,7 +16,7 @@ from farm.models.cache.checksums import Damage
 from farm.models.queue.jobs import Job, Kind
 from farm.models.storage import scan
 from farm.models.storage.database import Database
-from farm.models.storage.sql import take_turns
+from farm.models.storage.sql import advisory_lock
 from farm.models.storage.sqlite import RESCUE_HINT, DatabaseDamaged
 from farm.models.tables import artifacts
 from farm.runtime.keys import RUNNER
@@ -54,7 +54,7 @@ def audit(database: Database, rebuild_for: str | None) -> Audit:
     if done.damaged or done.different:
         try:
             with database.writing() as db:
-                take_turns(db, "jobs")
+                advisory_lock(db, "jobs")
                 cache.remove_damaged(db, done.damaged)
                 _drop(db, done.different)
         except Unwritable:

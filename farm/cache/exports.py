@@ -12,7 +12,6 @@ import struct
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import takewhile
 from pathlib import Path
@@ -21,13 +20,13 @@ from typing import Any, BinaryIO
 import msgspec
 from sqlalchemy import Row, Table
 
-from farm.errors import FarmError, located
+from farm.errors import FarmError
 from farm.models import compilers
 from farm.models.cache import checksums, records
 from farm.models.cache.records import Record
 from farm.models.storage import scan
 from farm.models.storage.database import Database
-from farm.runtime.files import hint_for, replacing
+from farm.runtime.files import accessing, replacing
 from farm.versions import Format
 from farm.workers.fingerprints import Fingerprints
 
@@ -59,7 +58,7 @@ class Imported:
 
 def write(database: Database, path: Path) -> Exported:
     done = Exported()
-    with database.reading() as db, _accessing(path, "write"), replacing(path) as file:
+    with database.reading() as db, accessing(path, "write", "export"), replacing(path) as file:
         done.salvaged = not scan.is_intact(db)
         rows = scan.salvaged if done.salvaged else scan.in_order
         file.seek(_PREFIX.size)
@@ -111,17 +110,17 @@ def _frames(of_a_kind: Iterable[Record]) -> Iterator[bytes]:
 def merge(database: Database, path: Path, ours: Fingerprints) -> Imported:
     """The whole file is checked first. Then each frame is one transaction, so batches are not held up."""
     done = Imported()
-    with _accessing(path, "read"), path.open("rb") as file:
+    with accessing(path, "read", "export"), path.open("rb") as file:
         decode = _check(file)
         for frame in _read_frames(file, decode):
             # Another planner's plan may not even decode, and takes little time to make again.
-            usable = [x for x in frame if not isinstance(x, records.Plan) or x.planner == ours.planner]
+            usable = [x for x in frame if not isinstance(x, records.PlanRecord) or x.planner == ours.planner]
             if not usable:
                 continue
             with database.writing() as db:
                 done.new_artifacts += records.merge(db, usable)
             done.counts[records.TABLES[type(usable[0])].name] += len(usable)
-            builders = (x.compiler for x in usable if isinstance(x, records.Artifact))
+            builders = (x.compiler for x in usable if isinstance(x, records.ArtifactRecord))
             done.other_compilers.update(x for x in builders if x not in compilers.fingerprints(ours.compiler))
         # Until the rows that name a document had arrived, gc was free to take it.
         for frame in takewhile(_has_documents, _read_frames(file, decode)):
@@ -131,7 +130,7 @@ def merge(database: Database, path: Path, ours: Fingerprints) -> Imported:
 
 
 def _has_documents(frame: list[Record]) -> bool:
-    return any(isinstance(x, records.Graph | records.Kernel) for x in frame)
+    return any(isinstance(x, records.GraphRecord | records.KernelRecord) for x in frame)
 
 
 def _check(file: BinaryIO) -> Callable[[bytes], list[Record]]:
@@ -172,12 +171,3 @@ def _read_frames(file: BinaryIO, decode: Callable[[bytes], list[Record]]) -> Ite
                 yield frame
     except (ValueError, EOFError, struct.error, zlib.error, gzip.BadGzipFile, msgspec.DecodeError) as error:
         raise FarmError(f"the export is not understood: {error}", hint="upgrade kernel-farm") from None
-
-
-@contextmanager
-def _accessing(path: Path, verb: str) -> Iterator[None]:
-    with located(source=str(path)):
-        try:
-            yield
-        except OSError as error:
-            raise FarmError(f"cannot {verb} the export: {error.strerror}", hint=hint_for(error)) from None

@@ -15,7 +15,7 @@ from farm.models.cache import garbage
 from farm.models.reports import counters
 from farm.models.storage import space
 from farm.models.storage.database import Database
-from farm.models.storage.sql import now, take_turns
+from farm.models.storage.sql import advisory_lock, now
 
 _LEAST_SHARE = 0.03
 _MOST_ROWS = 50_000  # in one step, since batches wait for it
@@ -48,7 +48,7 @@ def _remove(
     writing: Callable[[], AbstractContextManager[Connection]], limit: int, max_age: float
 ) -> Counter[str]:
     with writing() as db:
-        take_turns(db, "jobs")
+        advisory_lock(db, "jobs")
         began = float(db.execute(select(now(db))).scalar_one())
         removed = garbage.evict(db, max(0, began - max_age))
     allowed = HIGH_WATER * limit
@@ -61,7 +61,7 @@ def _remove(
                 return removed
             if until > began:  # or a busy farm could keep us here for ever
                 return removed
-            take_turns(db, "jobs")
+            advisory_lock(db, "jobs")
             removed += garbage.evict(db, until)
         allowed = LOW_WATER * limit
 
@@ -79,7 +79,7 @@ def enforce(database: Database, limit: int) -> Collected | None:
 
 def fold_counters(database: Database) -> None:
     with database.writing() as db:
-        take_turns(db, "counters")
+        advisory_lock(db, "counters")
         counters.fold(db)
 
 
@@ -88,5 +88,5 @@ def purge(database: Database, kernels: Collection[str], workers: Collection[str]
     with database.writing() as db:
         known = garbage.list_builders(db) if workers else []
         builders = [x for x in known if x in workers or x.rsplit("-", 2)[0] in workers]
-        take_turns(db, "jobs")
+        advisory_lock(db, "jobs")
         return garbage.purge(db, kernels, builders)

@@ -11,7 +11,7 @@ import msgspec
 
 from farm.cli.output import local_time, show, show_json, show_table
 from farm.cli.results import Ended, conclude, progress_bar
-from farm.client import receipts, submission
+from farm.client import saved_submissions, submission
 from farm.client.connection import connect
 from farm.errors import FarmError
 from farm.protocol.messages import WORD_PATTERN, Progress
@@ -51,7 +51,7 @@ def wait(batch: str, timeout: float, *, as_json: bool) -> int:
     with progress_bar() as bar, connect() as farm:
         progress = _ended(submission.wait(farm, _checked(batch), bar, timeout))
         manifest, report = farm.manifest(batch), submission.final_report(farm, progress)
-    compiled = receipts.as_submitted(manifest, report)
+    compiled = saved_submissions.as_submitted(manifest, report)
     ended = Ended(progress, report, compiled, {}, manifest.verify, bool(manifest.tune_seconds))
     return conclude(ended, None, start, as_json=as_json)
 
@@ -67,8 +67,10 @@ def fetch(batch: str, inputs: Sequence[Path], output: Path, *, as_json: bool) ->
     with connect() as farm:
         progress = _ended(*farm.status(_checked(batch)))
         manifest, report = farm.manifest(batch), submission.final_report(farm, progress)
-        variants, bundles = receipts.supplied(inputs, manifest) if inputs else receipts.read(batch)
-        compiled = receipts.match_by_graph(variants, manifest, report)
+        variants, bundles = (
+            saved_submissions.supplied(inputs, manifest) if inputs else saved_submissions.read(batch)
+        )
+        compiled = saved_submissions.match_by_graph(variants, manifest, report)
         artifacts = submission.collect(farm, batch, report, compiled)
     ended = Ended(progress, report, compiled, artifacts, manifest.verify, bool(manifest.tune_seconds))
     return conclude(ended, [output / path for path in bundles], start, as_json=as_json)

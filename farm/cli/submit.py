@@ -11,7 +11,7 @@ from pathlib import Path
 from farm.cli.dims import parse_dims
 from farm.cli.output import show, show_error, show_json
 from farm.cli.results import Ended, conclude, progress_bar
-from farm.client import receipts, submission
+from farm.client import saved_submissions, submission
 from farm.client.api import target_names
 from farm.client.connection import on_farm
 from farm.client.inputs import Variant, bundle_paths, read_variants
@@ -50,7 +50,7 @@ class Submission:
             tune_seconds=self.tune_seconds,
             detached=detached,
         )
-        receipts.write(batch, self._variants, self._bundles)
+        saved_submissions.write(batch, self._variants, self._bundles)
         return batch
 
     def leave(self) -> int:

@@ -74,7 +74,7 @@ class EmbeddedFarm:
 
     def wait(self, batch: str, watch: Watch | None = None, timeout: float = math.inf) -> Progress:
         started = watched = time.monotonic()
-        with closing(local.Pool(self._home, batch)) as pool:
+        with closing(local.ProcessPool(self._home, batch)) as pool:
             for _ in self._rounds(batch, pool):
                 if (now := time.monotonic()) >= started + timeout:
                     break
@@ -86,14 +86,14 @@ class EmbeddedFarm:
     def drive_smallest_served(self) -> None:
         """Until it ends, or a more urgent one arrives."""
         if batch := self._smallest_served():
-            with closing(local.Pool(self._home, batch)) as pool:
+            with closing(local.ProcessPool(self._home, batch)) as pool:
                 for _ in self._rounds(batch, pool):
                     if self._smallest_served() != batch:
                         pool.drain()
                         break
             self._stay_within(limits.size_limit())
 
-    def _rounds(self, batch: str, pool: local.Pool) -> Iterator[None]:
+    def _rounds(self, batch: str, pool: local.ProcessPool) -> Iterator[None]:
         """See a batch through, and let the caller look up before each piece of work."""
         verifiable = self._verifiable(batch)
         advance = partial(batches.advance, self._database, batch, verifiable, served=local.tune_queues())
@@ -134,7 +134,7 @@ class EmbeddedFarm:
                 rows.restamp(db, row, fingerprints.current()._asdict())
         return row
 
-    def _work(self, batch: str, pool: local.Pool) -> bool:
+    def _work(self, batch: str, pool: local.ProcessPool) -> bool:
         """Says whether this process ran any job."""
         with self._database.reading() as db:
             queued, retries = count_queued(db, batch)

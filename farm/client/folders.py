@@ -10,8 +10,8 @@ from pathlib import Path
 
 from farm.cache.limits import HIGH_WATER, LOW_WATER
 
-ARTIFACTS, RECEIPTS = "artifacts", "receipts"
-RECEIPT_SECONDS = 30 * 86_400  # as long as a farm remembers a batch
+ARTIFACTS, SAVED_SUBMISSIONS = "artifacts", "receipts"
+SUBMISSION_SECONDS = 30 * 86_400  # as long as a farm remembers a batch
 _BLOCK = 512
 
 

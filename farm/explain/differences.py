@@ -35,7 +35,7 @@ def differences(here: Graph, there: Graph, names: Sequence[str] = ()) -> list[Di
         return None
     places = {node: f"x{n}" for n, node in enumerate(here.inputs)}
     places |= {node: f'"{name}"' for node, name in zip(here.inputs, names, strict=False) if name}
-    outputs = (sorted(graph.outputs, key=_outlines(graph).__getitem__) for graph in (here, there))
+    outputs = (sorted(graph.outputs, key=_sort_keys(graph).__getitem__) for graph in (here, there))
     results = list(zip(next(outputs), next(outputs), strict=True))
     aligned = _align(results)
     found = _in_step(here, there, aligned, results, places) if aligned else _at_the_ends(here, there, places)
@@ -84,15 +84,15 @@ def _is_passed_over(node: Node) -> bool:
     return node.op.pattern is Pattern.VIEW or isinstance(node.op, ops.Cast)
 
 
-def _outlines(graph: Graph) -> dict[Node, tuple[int, str]]:
+def _sort_keys(graph: Graph) -> dict[Node, tuple[int, str]]:
     """An order for outputs that, unlike the canonical one, does not depend on sizes or constants."""
-    outlines = dict.fromkeys(graph.parameters, (0, ""))
+    keys = dict.fromkeys(graph.parameters, (0, ""))
     for node in graph.nodes:
-        below = [outlines[x] for x in node.inputs]
+        below = [keys[x] for x in node.inputs]
         depth = max((depth for depth, _ in below), default=0) + 1
         text = node.op.name + "".join(text[:16] for _, text in below)
-        outlines[node] = below[0] if _is_passed_over(node) else (depth, text)
-    return outlines
+        keys[node] = below[0] if _is_passed_over(node) else (depth, text)
+    return keys
 
 
 def _behind(node: Node) -> tuple[Node, list[Node]]:

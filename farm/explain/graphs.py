@@ -14,7 +14,7 @@ from farm.explain.findings import find
 from farm.explain.nearest import Candidate, Comparer
 from farm.ir import Pattern
 from farm.ir.document import decode, digest
-from farm.models.cache.summaries import outline
+from farm.models.cache.summaries import summarise
 from farm.models.storage.database import Database
 from farm.planner.planning import plan_graph
 from farm.planner.routines import Launched
@@ -56,7 +56,7 @@ def _compared(
     theirs = [Candidate(*key, compiler, x.document) for other in others for key, x in other.kernels.items()]
     families = defaultdict(list)
     for candidate in theirs:
-        families[outline(candidate.document).family].append(candidate)
+        families[summarise(candidate.document).family].append(candidate)
     findings = []
     for key, kernel in split.kernels.items():
         finding = find(db, compiler, request.cpu, *key)

@@ -16,7 +16,7 @@ from farm.explain.differences import differences
 from farm.ir.document import decode
 from farm.models import cache, compilers
 from farm.models.cache import provenance
-from farm.models.cache.summaries import outline
+from farm.models.cache.summaries import summarise
 from farm.models.queue.batches import Record
 from farm.protocol.explanations import Difference, Finding
 
@@ -53,7 +53,7 @@ class Comparer:
         candidates = [Candidate(x.kernel, x.target, x.compiler, b"") for x in earlier]
         if document is None:
             return self.among(candidates, finding, b"")
-        candidates += self._candidates(outline(document).family, before)
+        candidates += self._candidates(summarise(document).family, before)
         found = self.among(candidates, finding, document, names)
         return (
             found if found.nearest else self.among(self._candidates(None, before), finding, document, names)
@@ -87,7 +87,7 @@ class Comparer:
         names: Sequence[str],
     ) -> Finding:
         """Among another graph's kernels, searched as the cache is."""
-        relatives = families.get(outline(document).family, ())
+        relatives = families.get(summarise(document).family, ())
         same = [x for x in relatives if x.kernel == finding.kernel]
         found = self.among(same or relatives[:MAX_CANDIDATES], finding, document, names)
         everything = islice(chain.from_iterable(families.values()), MAX_CANDIDATES)

@@ -19,7 +19,7 @@ WORD_PATTERN = "^[0-9A-Za-z_-]{1,64}$"  # a batch's id, a target, a CPU model or
 KERNEL_PATTERN = f"^([0-9a-f]{{64}}|{RUNNER})$"
 
 Word = Annotated[str, msgspec.Meta(pattern=WORD_PATTERN)]
-Kernel = Annotated[str, msgspec.Meta(pattern=KERNEL_PATTERN)]
+KernelHash = Annotated[str, msgspec.Meta(pattern=KERNEL_PATTERN)]
 Digest = Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{64}$", description="SHA-256")]
 Name = Annotated[str, msgspec.Meta(max_length=8192, pattern=r"^[^\x00]*$")]  # PostgreSQL cannot store a NUL
 
@@ -68,7 +68,7 @@ class Manifest(msgspec.Struct, frozen=True):
 class Key(NamedTuple):
     """Without a schedule, the best for the lookup's CPU model is meant."""
 
-    kernel: Kernel
+    kernel: KernelHash
     target: Word
     schedule: Annotated[str, msgspec.Meta(pattern="^[ -~]*$")] | None = None
 

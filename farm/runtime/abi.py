@@ -68,7 +68,7 @@ class Frame(Context):
 
         int32 farm_run(Frame *frame);    runs `code` from `counter` on, and gives a `Status` or a `Stop`
         int32 farm_parallel(...);        what `Context.parallel` points to
-        void *farm_worker(Pool *pool);   the body of each of the pool's threads but the caller's
+        void *farm_worker(ThreadPool *pool);   the body of each of the pool's threads but the caller's
 
     When `farm_run` returns, `counter` is at the instruction to blame, or to resume from.
     """
@@ -81,7 +81,7 @@ class Frame(Context):
     )
 
 
-class Pool(ctypes.Structure):
+class ThreadPool(ctypes.Structure):
     """The head of a pool. The rest, `POOL_LINE * (POOL_LINES + threads)` bytes in all, starts as zeros."""
 
     _fields_ = (("threads", ctypes.c_int64), ("functions", ctypes.c_void_p * len(POOL_FUNCTIONS)))

@@ -12,8 +12,8 @@ import math
 import mmap
 import os
 import struct
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,10 +21,10 @@ import msgspec
 import numpy as np
 import xxhash
 
-from farm.errors import FarmError, located
+from farm.errors import FarmError
 from farm.ir import Array
 from farm.runtime import abi
-from farm.runtime.files import hint_for, replacing
+from farm.runtime.files import accessing, replacing
 from farm.runtime.memory import aligned, dense
 from farm.runtime.plan import Plan, Signature, Tensor, read_plan
 from farm.versions import Format
@@ -53,13 +53,13 @@ class Bundle:
 
     def write(self, path: str | os.PathLike[str]) -> None:
         """All or nothing. An old file is replaced, not changed, so programs loaded from it run on."""
-        with _accessing(path, "write"), replacing(path) as file:
+        with accessing(path, "write", "bundle"), replacing(path) as file:
             file.writelines(_encode(self))
 
     @staticmethod
     def read(path: str | os.PathLike[str]) -> Bundle:
         """Checks every byte. The weights are mapped, so processes share them."""
-        with _accessing(path, "read"), Path(path).open("rb") as file:
+        with accessing(path, "read", "bundle"), Path(path).open("rb") as file:
             if not (start := file.read(len(_MAGIC))):
                 raise FarmError("the file is empty", hint=_REMAKE)
             if not _MAGIC.startswith(start):
@@ -196,14 +196,3 @@ def _up_to(file: Array, end: int) -> memoryview:
 
 def _damaged(cause: str) -> FarmError:
     return FarmError(f"the bundle is damaged: {cause}", hint=_REMAKE)
-
-
-@contextmanager
-def _accessing(path: str | os.PathLike[str], verb: str) -> Iterator[None]:
-    if not isinstance(path, str | os.PathLike) or "\0" in os.fsdecode(path):
-        raise FarmError(f"expected the path of a bundle, not {path!r:.80}")
-    with located(source=os.fspath(path)):
-        try:
-            yield
-        except OSError as error:
-            raise FarmError(f"cannot {verb} the bundle: {error.strerror}", hint=hint_for(error)) from None

@@ -14,7 +14,7 @@ from farm.runtime.memory import allocate
 from farm.runtime.targets import Target
 
 _THREADS = 3  # several, so that a kernel's use of each thread's own scratch is exercised
-Kernel = CFUNCTYPE(c_int32, c_void_p, c_void_p, c_void_p)
+KernelFunction = CFUNCTYPE(c_int32, c_void_p, c_void_p, c_void_p)
 _Task = CFUNCTYPE(c_int32, c_void_p, c_int64, c_int64)
 _Parallel = CFUNCTYPE(c_int32, c_void_p, c_void_p, c_void_p, c_int64)
 
@@ -43,7 +43,7 @@ def call_kernel(
         call_on_gpu(artifact, target, inputs, outputs, dims)
         return
     image = Image([artifact], target)
-    kernel = Kernel(image.address(0, ENTRY))
+    kernel = KernelFunction(image.address(0, ENTRY))
     buffers = (c_void_p * len(arrays))(*(array.ctypes.data for array in arrays))
     sizes = (c_int64 * len(dims))(*dims)
     parallel = _Parallel(_in_turn)

@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from farm.errors import FarmError, located
+
 _NO_ROOM = "free some space on its disk, or write it elsewhere"
 _HINTS = {errno.ENOSPC: _NO_ROOM, errno.EDQUOT: _NO_ROOM, errno.EROFS: "write it elsewhere"}
 
@@ -27,6 +29,19 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         draft.replace(real)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def accessing(path: str | os.PathLike[str], verb: str, noun: str) -> Iterator[None]:
+    """Name `path` in any error, and turn an `OSError` into "cannot VERB the NOUN"."""
+    if not isinstance(path, str | os.PathLike) or "\0" in os.fsdecode(path):
+        article = "an" if noun[0] in "aeiou" else "a"
+        raise FarmError(f"expected the path of {article} {noun}, not {path!r:.80}")
+    with located(source=os.fspath(path)):
+        try:
+            yield
+        except OSError as error:
+            raise FarmError(f"cannot {verb} the {noun}: {error.strerror}", hint=hint_for(error)) from None
 
 
 def hint_for(error: OSError) -> str | None:

@@ -6,7 +6,7 @@ import ctypes
 import os
 from functools import cache
 
-from farm.runtime.abi import POOL_FUNCTIONS, POOL_LINE, POOL_LINES, Pool
+from farm.runtime.abi import POOL_FUNCTIONS, POOL_LINE, POOL_LINES, ThreadPool
 from farm.runtime.libc import function_addresses, libc
 from farm.runtime.loader import Image
 from farm.runtime.memory import address, aligned, allocate
@@ -35,7 +35,7 @@ class Runner:
         memory.fill(0)
         _never_free(memory)
         pool = aligned(address(memory), POOL_LINE)
-        head = Pool.from_address(pool)
+        head = ThreadPool.from_address(pool)
         head.threads = threads
         head.functions[:] = function_addresses(libc, POOL_FUNCTIONS)
         for _ in range(threads - 1):

@@ -21,13 +21,14 @@ from farm.models.queue import batches, jobs, workers
 from farm.models.queue.jobs import Job
 from farm.models.reports import statistics
 from farm.models.storage.database import Database
-from farm.models.storage.sql import announce, take_turns
+from farm.models.storage.sql import advisory_lock, notify
 from farm.protocol.messages import Manifest, Progress, Report, Request
 from farm.runtime import abi
+from farm.runtime.keys import ArtifactKey
 from farm.scheduler import tuning
 from farm.scheduler.listings import Choice
 from farm.scheduler.manifests import unpack
-from farm.scheduler.missing_documents import find_losses
+from farm.scheduler.missing_documents import MissingDocuments, find_missing_documents
 from farm.scheduler.resolve import Resolution, Resolver, Wanted, blame, wanted_by
 from farm.workers.fingerprints import Fingerprints
 
@@ -56,7 +57,7 @@ def create(
     with database.writing() as db:
         if batches.create(db, row | fingerprints._asdict(), entries):
             cache.add_graphs(db, documents)
-            announce(db)
+            notify(db)
     return manifest
 
 
@@ -105,39 +106,82 @@ def advance(
         return tuning.advance(database, row, Resolver(stamp(row), row.host, row.cpu), served)
     if row.entries and not ready:
         return False
-    fingerprints = stamp(row)
-    resolver = Resolver(fingerprints, row.host, row.cpu, verifiable, verify=row.verify)
-    resolutions = _resolve_with_plans(database, resolver, fingerprints.planner, wanted_by(ready))
+    resolver = Resolver(stamp(row), row.host, row.cpu, verifiable, verify=row.verify)
+    resolutions = _resolve_with_plans(database, resolver, row.planner, wanted_by(ready))
     found = {entry.position: resolution for entry, resolution in zip(ready, resolutions, strict=True)}
-
-    # Digests are checked before an artifact is verified or promised, so that a damaged one is built again.
-    all_built = (
-        x for x in resolutions if not x.error and all(job.kind is jobs.Kind.VERIFY for job in x.missing)
-    )
-    used = {key for resolution in all_built for key in resolution.artifacts}
-    chosen = resolver.choice.schedules
+    used = _artifacts_in_use(resolutions)
     with database.reading() as db:
-        damaged = used - cache.read_code(db, fingerprints.compiler, used, chosen).keys()
-        losses = find_losses(db, found, tuning=bool(row.tune_seconds))
-    found = {n: x for n, x in found.items() if damaged.isdisjoint(x.artifacts) and n not in losses.entries}
+        damaged = _damaged_artifacts(db, row, used, resolver.choice)
+        lost = find_missing_documents(db, found, tuning=bool(row.tune_seconds))
 
     with database.writing() as db:
-        take_turns(db, "jobs")  # batches share jobs and artifacts, and would lock them in different orders
+        advisory_lock(db, "jobs")  # batches share jobs and artifacts, and would lock them in different orders
         if not batches.hold(db, row):
             return False
-        unplanned = (entry.graph for entry in ready if entry.position in losses.plans)
-        cache.forget_sources(db, fingerprints.planner, unplanned, losses.kernels)
-        evicted = used - cache.mark_used(db, fingerprints.compiler, used, chosen)
-        found = {n: x for n, x in found.items() if evicted.isdisjoint(x.artifacts)}
-        if not row.driver:
-            jobs.suggest_timing(db, batch, tuning.outdated(row, resolver.choice, served))
-        failed = jobs.require(db, batch, {position: x.missing for position, x in found.items()})
-        # An entry that cannot succeed still waits for its other jobs, so that its counts are settled.
-        ended = {position: x for position, x in found.items() if x.missing.keys() <= failed.keys()}
-        if len(ended) > window // 4 or (ended and row.tune_seconds):
-            announce(db)  # there may be more to do, and no job whose end would wake anyone
-        _count_uses(db, row, ended, resolver.choice)
-        return batches.finish_entries(db, batch, {n: _error(x, failed) for n, x in ended.items()})
+        _remake_documents(db, row, ready, lost)
+        unusable = damaged | _claim_artifacts(db, row, used, resolver.choice)
+        # An entry that is left out here is resolved again by the next call.
+        found = {n: x for n, x in found.items() if unusable.isdisjoint(x.artifacts) and n not in lost.entries}
+        failed = _queue_jobs(db, row, found, resolver.choice, served)
+        return _finish_entries(db, row, found, failed, resolver.choice, window)
+
+
+def _artifacts_in_use(resolutions: Sequence[Resolution]) -> set[ArtifactKey]:
+    """The artifacts of the entries that are fully built, and so are about to be verified or served."""
+    built = (x for x in resolutions if not x.error and all(job.kind is jobs.Kind.VERIFY for job in x.missing))
+    return {key for resolution in built for key in resolution.artifacts}
+
+
+def _damaged_artifacts(
+    db: Connection, batch: batches.Record, used: set[ArtifactKey], choice: Choice
+) -> set[ArtifactKey]:
+    """The artifacts that fail their digests. Reading one has it removed, so that it is built again."""
+    return used - cache.read_code(db, batch.compiler, used, choice.schedules).keys()
+
+
+def _remake_documents(
+    db: Connection, batch: batches.Record, ready: Sequence[batches.Record], lost: MissingDocuments
+) -> None:
+    """Forget the plans and scopes whose documents are missing, so that their steps run again."""
+    unplanned = (entry.graph for entry in ready if entry.position in lost.plans)
+    cache.forget_sources(db, batch.planner, unplanned, lost.kernels)
+
+
+def _claim_artifacts(
+    db: Connection, batch: batches.Record, used: set[ArtifactKey], choice: Choice
+) -> set[ArtifactKey]:
+    """Mark the artifacts as used, and return those that were evicted after they were resolved."""
+    return used - cache.mark_used(db, batch.compiler, used, choice.schedules)
+
+
+def _queue_jobs(
+    db: Connection,
+    batch: batches.Record,
+    found: Mapping[int, Resolution],
+    choice: Choice,
+    served: Collection[str],
+) -> dict[Job, FarmError]:
+    """Queue the jobs that the entries lack, and return those that have already failed for this batch."""
+    if not batch.driver:
+        jobs.suggest_timing(db, batch.id, tuning.outdated(batch, choice, served))
+    return jobs.require(db, batch.id, {position: x.missing for position, x in found.items()})
+
+
+def _finish_entries(
+    db: Connection,
+    batch: batches.Record,
+    found: Mapping[int, Resolution],
+    failed: Mapping[Job, FarmError],
+    choice: Choice,
+    window: int,
+) -> bool:
+    """Finish the entries that have no job left to wait for, and return whether the batch has finished."""
+    # An entry that cannot succeed still waits for its other jobs, so that its counts are settled.
+    ended = {position: x for position, x in found.items() if x.missing.keys() <= failed.keys()}
+    if len(ended) > window // 4 or (ended and batch.tune_seconds):
+        notify(db)  # there may be more to do, and no job whose end would wake a scheduler
+    _count_uses(db, batch, ended, choice)
+    return batches.finish_entries(db, batch.id, {n: _error(x, failed) for n, x in ended.items()})
 
 
 def _count_uses(

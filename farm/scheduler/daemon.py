@@ -18,7 +18,7 @@ from farm.models.queue import jobs, workers
 from farm.models.queue.jobs import Kind
 from farm.models.queue.workers import Worker
 from farm.models.storage.database import Database, DatabaseUnavailable
-from farm.models.storage.sql import take_turns
+from farm.models.storage.sql import advisory_lock
 from farm.planner import planning  # noqa: F401 (loaded now, in case an upgrade replaces the files)
 from farm.runtime.targets import TARGETS
 from farm.scheduler import batches
@@ -32,7 +32,7 @@ from farm.workers.jobs import CHUNK, LEASE_SECONDS, heartbeat_seconds, leased, n
 THREADS = 8  # batches advanced at once, so that one that is slow to plan holds up no other
 _IDLE_SECONDS = 0.5
 _SLICE_SECONDS = 0.2  # how long a round waits for the batches that it begins to advance
-_UPKEEP_SECONDS = 1.0
+_RECOVERY_SECONDS = 1.0
 COLLECT_SECONDS = 60.0
 
 log = logging.getLogger(__name__)
@@ -85,7 +85,7 @@ class _Scheduler:
         self._threads = ThreadPoolExecutor(THREADS)
         self._advancing: dict[str, Future[None]] = {}
         self._last_served: dict[str, float] = {}  # by queue, for a lease: its worker may be restarting
-        self._next_upkeep = self._next_dispatch = 0.0
+        self._next_recovery = self._next_dispatch = 0.0
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
@@ -111,9 +111,9 @@ class _Scheduler:
         now = time.monotonic()
         recent = {queue: when for queue, when in self._last_served.items() if when > now - LEASE_SECONDS}
         self._last_served = recent | dict.fromkeys(staffing, now)
-        if now > self._next_upkeep:
-            self._keep_up(live, staffing)
-            self._next_upkeep = time.monotonic() + _UPKEEP_SECONDS
+        if now > self._next_recovery:
+            self._recover(live, staffing)
+            self._next_recovery = time.monotonic() + _RECOVERY_SECONDS
 
         ours = [batch for batch in live if batches.stamp(batch) == self._fingerprints]
         taken = self._take(to_take(ours, self._member.id))
@@ -133,7 +133,8 @@ class _Scheduler:
         with self._database.writing() as db:
             taken = [batch for batch in free if batch_rows.take(db, batch, self._member.id)]
         for batch in taken:
-            log.info("taken, with %d entries", batch.entries, extra={"batch": batch.id})
+            noun = "entry" if batch.entries == 1 else "entries"
+            log.info("taken, with %d %s", batch.entries, noun, extra={"batch": batch.id})
         return bool(taken)
 
     def _begin_advancing(self, staffing: Mapping[str, int]) -> Collection[Future[None]]:
@@ -162,9 +163,9 @@ class _Scheduler:
             log.warning("%s; trying again", error)
             self._next_dispatch = time.monotonic() + RETRY_SECONDS
 
-    def _keep_up(self, live: Collection[batch_rows.Record], served: Collection[str]) -> None:
+    def _recover(self, live: Collection[batch_rows.Record], served: Collection[str]) -> None:
         with self._database.writing() as db:
-            take_turns(db, "jobs")  # before any row is locked, as `advance` does
+            advisory_lock(db, "jobs")  # before any row is locked, as `advance` does
             for worker in workers.remove_expired(db):
                 log.warning("a process has lost its lease", extra={"worker": worker})
             if lost := jobs.recover(db):

@@ -13,13 +13,15 @@ from farm.runtime.keys import RUNNER
 from farm.scheduler.resolve import Resolution
 
 
-class Losses(NamedTuple):
+class MissingDocuments(NamedTuple):
     entries: set[int]  # that cannot go on yet, by position
     plans: set[int]  # those of them that lack a scope's graph
     kernels: set[str]
 
 
-def find_losses(db: Connection, found: Mapping[int, Resolution], *, tuning: bool) -> Losses:
+def find_missing_documents(
+    db: Connection, found: Mapping[int, Resolution], *, tuning: bool
+) -> MissingDocuments:
     def kernels_read(x: Resolution) -> set[str]:
         built = {job.subject for job in x.missing if job.kind is not Kind.GENERATE}
         return built.union(kernel for kernel, _ in x.kernels if tuning) - {RUNNER}
@@ -30,4 +32,4 @@ def find_losses(db: Connection, found: Mapping[int, Resolution], *, tuning: bool
     lost_scopes = all_scopes - cache.read_graphs(db, all_scopes).keys()
     lost_kernels = all_kernels - cache.read_kernels(db, all_kernels).keys()
     plans = {n for n in found if scopes[n] & lost_scopes}
-    return Losses(plans | {n for n in found if kernels[n] & lost_kernels}, plans, lost_kernels)
+    return MissingDocuments(plans | {n for n in found if kernels[n] & lost_kernels}, plans, lost_kernels)

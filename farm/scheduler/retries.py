@@ -12,8 +12,8 @@ from farm.models.queue import batches as batch_rows
 from farm.models.storage.database import Database, DatabaseUnavailable
 from farm.scheduler import batches
 
-MAX_TRIES = 5  # takes and failures in a row, before a batch is given up
-_SUSPECT_TRIES = 2  # after so many, it may be what kills schedulers
+MAX_BATCH_ATTEMPTS = 5  # takes and failures in a row, before a batch is given up
+_SUSPECT_ATTEMPTS = 2  # after so many, it may be what kills schedulers
 _TAKEN_AT_ONCE = 32  # so that another scheduler has its chance at the rest
 RETRY_SECONDS = 1.0
 
@@ -23,9 +23,9 @@ log = logging.getLogger(__name__)
 def to_take(live: Sequence[batch_rows.Record], scheduler: str) -> list[batch_rows.Record]:
     """A scheduler holds one suspect at a time, so that a batch which kills it is given up alone."""
     free = [batch for batch in live if not batch.is_taken and batch.scheduler != scheduler]
-    holds_suspect = any(batch.scheduler == scheduler and batch.tries > _SUSPECT_TRIES for batch in live)
-    suspects = [] if holds_suspect else [batch for batch in free if batch.tries >= _SUSPECT_TRIES]
-    return suspects[:1] + [batch for batch in free if batch.tries < _SUSPECT_TRIES][:_TAKEN_AT_ONCE]
+    holds_suspect = any(batch.scheduler == scheduler and batch.tries > _SUSPECT_ATTEMPTS for batch in live)
+    suspects = [] if holds_suspect else [batch for batch in free if batch.tries >= _SUSPECT_ATTEMPTS]
+    return suspects[:1] + [batch for batch in free if batch.tries < _SUSPECT_ATTEMPTS][:_TAKEN_AT_ONCE]
 
 
 def try_advancing(
@@ -37,7 +37,7 @@ def try_advancing(
 ) -> None:
     """Whatever is wrong with one batch, the others go on."""
     try:
-        if batch.tries > MAX_TRIES:
+        if batch.tries > MAX_BATCH_ATTEMPTS:
             _give_up(database, batch)
             return
         with contained():
@@ -46,20 +46,20 @@ def try_advancing(
             log.info("finished", extra={"batch": batch.id})
         elif batch.tries:
             with database.writing() as db:
-                batch_rows.record_try(db, batch.id, None)
+                batch_rows.record_attempt(db, batch.id, None)
     except FarmError as error:
         is_its_fault = not isinstance(error, DatabaseUnavailable)
         log.warning("%s; trying again", error, exc_info=is_its_fault, extra={"batch": batch.id})
         if is_its_fault:
             with suppress(DatabaseUnavailable), database.writing() as db:
-                batch_rows.record_try(db, batch.id, error)
+                batch_rows.record_attempt(db, batch.id, error)
         time.sleep(RETRY_SECONDS)
 
 
 def _give_up(database: Database, batch: batch_rows.Record) -> None:
     reason = batch.error["message"] if batch.error else "each scheduler that took it died or hung"
     error = FarmError(
-        f"its batch could not be advanced in {MAX_TRIES} tries: {reason}",
+        f"its batch could not be advanced in {MAX_BATCH_ATTEMPTS} tries: {reason}",
         hint="submit its inputs apart, to find the one at fault",
     )
     with database.writing() as db:

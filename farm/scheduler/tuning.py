@@ -13,7 +13,7 @@ from farm.models import cache, compilers
 from farm.models.queue import batches, jobs
 from farm.models.queue.jobs import Job, Kind
 from farm.models.storage.database import Database
-from farm.models.storage.sql import take_turns
+from farm.models.storage.sql import advisory_lock
 from farm.ops import cost
 from farm.runtime.keys import ArtifactKey
 from farm.runtime.targets import target_named
@@ -32,7 +32,7 @@ def advance(database: Database, row: batches.Record, resolver: Resolver, served:
         calls = count_calls(resolver.resolve(db, wanted_by(batches.read_entries(db, row.id))))
         allowances, untuned = _plan_searches(db, row, calls, resolver.choice, served)
     with database.writing() as db:
-        take_turns(db, "jobs")
+        advisory_lock(db, "jobs")
         if not batches.hold(db, row):
             return False
         failed = jobs.require_searches(db, row.id, allowances)

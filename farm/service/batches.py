@@ -63,7 +63,8 @@ def _submit(database: Database, batch: str, body: bytearray, owner: str) -> Resp
     # Checked even if it was new, as another request may have taken the id meanwhile.
     if (batches.owner(database, batch), manifests.read(database, batch)) != (owner, asked):
         raise Refusal(HTTPStatus.CONFLICT, f'another submission has the id "{batch}"', "choose a new id")
-    _log.info("submitted by %s, with %d entries", owner, len(request.entries), extra={"batch": batch})
+    noun = "entry" if len(request.entries) == 1 else "entries"
+    _log.info("submitted by %s, with %d %s", owner, len(request.entries), noun, extra={"batch": batch})
     return _progress(database, batch)
 
 

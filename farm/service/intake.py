@@ -20,7 +20,7 @@ MAX_GRAPH_NODES = 500_000
 MAX_REQUEST_NODES = 2_000_000
 
 
-class _Outline(msgspec.Struct):
+class _NodeLists(msgspec.Struct):
     """Enough of a graph document to count its nodes."""
 
     input_desc: list[msgspec.Raw] = []
@@ -50,7 +50,7 @@ def checked_request(body: bytearray) -> Request:
 
 def _count_nodes(graph: msgspec.Raw) -> int:
     try:
-        return sum(map(len, msgspec.structs.astuple(msgspec.json.decode(graph, type=_Outline))))
+        return sum(map(len, msgspec.structs.astuple(msgspec.json.decode(graph, type=_NodeLists))))
     except (msgspec.MsgspecError, RecursionError, UnicodeDecodeError):
         return 0  # decoding it will say what is wrong
 

@@ -50,7 +50,7 @@ class _Farm(Collector):
         yield GaugeMetricFamily("farm_cache_bytes", "Their code's size.", totals[counters.ARTIFACT_BYTES])
 
 
-def _pools(pools: Sequence[statistics.Pool]) -> Iterator[Metric]:
+def _pools(pools: Sequence[statistics.QueueLoad]) -> Iterator[Metric]:
     for field, meaning in (
         ("workers", "Living processes that serve a queue."),
         ("queued", "Jobs that wait for a worker, or batches for a scheduler."),

@@ -11,19 +11,19 @@ from sqlalchemy import ColumnElement, Connection, Table, and_, select
 from farm.ir.document import digest
 from farm.models import compilers
 from farm.models.cache import checksums, evictions
-from farm.models.cache.summaries import outline
+from farm.models.cache.summaries import summarise
 from farm.models.reports import counters
-from farm.models.storage.sql import among, insert_missing, now, select_among, take_turns, unlocked, upsert
+from farm.models.storage.sql import advisory_lock, among, insert_missing, now, select_among, unlocked, upsert
 from farm.models.tables import (
     artifacts,
+    checksummed_columns,
     graph_scopes,
     graphs,
     kernel_ops,
     kernels,
     plans,
+    row_checksum,
     scopes,
-    seal,
-    sealed_columns,
 )
 from farm.runtime.keys import ArtifactKey
 from farm.runtime.plan import read_plan
@@ -35,7 +35,7 @@ PlanKey = tuple[str, bool]  # a graph's hash, and whether it is one scope
 Chosen = Mapping[ArtifactKey, str]  # schedules; an artifact that has none here has the default
 _DEFAULTS: Chosen = {}
 _WITHOUT_CODE = select(
-    *dict.fromkeys([*artifacts.primary_key, *sealed_columns(artifacts), *artifacts.c["seal", "size"]])
+    *dict.fromkeys([*artifacts.primary_key, *checksummed_columns(artifacts), *artifacts.c["seal", "size"]])
 )
 
 
@@ -63,7 +63,7 @@ class Tuned(NamedTuple):
 
 
 def add_graphs(db: Connection, documents: Mapping[str, bytes]) -> None:
-    take_turns(db, DOCUMENTS, shared=True)
+    advisory_lock(db, DOCUMENTS, shared=True)
     read_graphs(db, documents)  # a damaged copy must make way
     remove_damaged(db, checksums.take_noted(db))
     insert_missing(db, graphs, ({"hash": key, "document": data} for key, data in documents.items()))
@@ -72,14 +72,16 @@ def add_graphs(db: Connection, documents: Mapping[str, bytes]) -> None:
 def add_kernels(db: Connection, documents: Mapping[str, bytes]) -> None:
     if not documents:
         return
-    take_turns(db, DOCUMENTS, shared=True)
-    outlines = {key: outline(data) for key, data in documents.items()}
+    advisory_lock(db, DOCUMENTS, shared=True)
+    described = {key: summarise(data) for key, data in documents.items()}
     rows = (
         {"hash": key, "family": x.family, "summary": x.summary, "document": documents[key]}
-        for key, x in outlines.items()
+        for key, x in described.items()
     )
     insert_missing(db, kernels, rows)
-    insert_missing(db, kernel_ops, ({"kernel": key, "op": op} for key, x in outlines.items() for op in x.ops))
+    insert_missing(
+        db, kernel_ops, ({"kernel": key, "op": op} for key, x in described.items() for op in x.ops)
+    )
 
 
 def read_graphs(db: Connection, hashes: Iterable[str]) -> dict[str, bytes]:
@@ -195,7 +197,7 @@ def read_verdicts(
         for these in _artifacts_at(compiler, keys, chosen)
         for row in db.execute(_WITHOUT_CODE.where(these))
     )
-    rows = checksums.whole(db, artifacts, found, checksums.is_sealed)
+    rows = checksums.whole(db, artifacts, found, checksums.matches_checksum)
     return {(x.kernel, x.target): Verdict(x.passed, x.fault, x.digest, x.schedule, x.size) for x in rows}
 
 
@@ -210,10 +212,12 @@ def set_verdict(db: Connection, key: tuple[str, ...], passed: bool, fault: str |
     """One that has failed stays failed. A damaged row gets none, or its new seal would hide the damage."""
     this = checksums.at(artifacts, key)
     found = db.execute(_WITHOUT_CODE.where(*this).with_for_update()).all()
-    for row in checksums.whole(db, artifacts, found, checksums.is_sealed):
+    for row in checksums.whole(db, artifacts, found, checksums.matches_checksum):
         if row.passed is not False:
             verdict = {"passed": passed, "fault": fault}
-            change = artifacts.update().values(**verdict, seal=seal(artifacts, row._asdict() | verdict))
+            change = artifacts.update().values(
+                **verdict, seal=row_checksum(artifacts, row._asdict() | verdict)
+            )
             db.execute(change.where(*this))
 
 

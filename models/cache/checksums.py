@@ -10,7 +10,7 @@ from sqlalchemy import ColumnElement, Connection, Row, Table
 
 from farm.errors import printable
 from farm.ir.document import digest
-from farm.models.tables import artifacts, seal
+from farm.models.tables import artifacts, row_checksum
 
 _NOTED = "damage"
 _log = logging.getLogger(__name__)
@@ -40,12 +40,12 @@ def is_whole(table: Table, row: Row[*tuple[Any, ...]]) -> bool:
     # Failed code is never served, so its verdict outlasts damage to it.
     if table is artifacts and row.passed is not False and not _has_digest(row.code, row.digest):
         return False
-    return is_sealed(table, row)
+    return matches_checksum(table, row)
 
 
-def is_sealed(table: Table, row: Row[*tuple[Any, ...]]) -> bool:
+def matches_checksum(table: Table, row: Row[*tuple[Any, ...]]) -> bool:
     """`row` needs only the seal and the sealed columns."""
-    return bool(row.seal == seal(table, row._asdict()))
+    return bool(row.seal == row_checksum(table, row._asdict()))
 
 
 def _has_digest(data: object, expected: object) -> bool:

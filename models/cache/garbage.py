@@ -27,7 +27,7 @@ from sqlalchemy import (
 from farm.models import cache, compilers
 from farm.models.queue.jobs import State, is_active
 from farm.models.queue.workers import is_alive
-from farm.models.storage.sql import among, forgo_jit, now, take_turns, unlocked
+from farm.models.storage.sql import advisory_lock, among, forgo_jit, now, unlocked
 from farm.models.tables import (
     artifacts,
     batches,
@@ -123,7 +123,7 @@ def horizon(db: Connection, share: float, most: int) -> float | None:
 def evict(db: Connection, until: float) -> Counter[str]:
     """Remove what was last used by then, and all that nothing needs. Counts the rows, by table."""
     forgo_jit(db)
-    take_turns(db, cache.DOCUMENTS)
+    advisory_lock(db, cache.DOCUMENTS)
     moment = float(db.execute(select(now(db))).scalar_one())
     newer = artifacts.alias()
     is_superseded = and_(

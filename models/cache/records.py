@@ -17,7 +17,7 @@ from sqlalchemy import Connection, Table, select
 from farm.ir.document import digest
 from farm.models import cache, tables
 from farm.models.cache import DEFAULT_SCHEDULE, checksums
-from farm.models.storage.sql import insert_missing, now, select_among, take_turns, upsert
+from farm.models.storage.sql import advisory_lock, insert_missing, now, select_among, upsert
 from farm.models.tables import artifacts, schedules
 
 
@@ -25,15 +25,15 @@ class _Record(msgspec.Struct, array_like=True):
     pass
 
 
-class Graph(_Record, tag="graph"):
+class GraphRecord(_Record, tag="graph"):
     document: bytes
 
 
-class Kernel(_Record, tag="kernel"):
+class KernelRecord(_Record, tag="kernel"):
     document: bytes
 
 
-class Artifact(_Record, tag="artifact"):
+class ArtifactRecord(_Record, tag="artifact"):
     kernel: str
     target: str
     compiler: str
@@ -47,7 +47,7 @@ class Artifact(_Record, tag="artifact"):
     code: bytes
 
 
-class Schedule(_Record, tag="schedule"):
+class ScheduleRecord(_Record, tag="schedule"):
     cpu: str
     kernel: str
     target: str
@@ -63,36 +63,36 @@ class Schedule(_Record, tag="schedule"):
     saved_at: float
 
 
-class Scope(_Record, tag="scope"):
+class ScopeRecord(_Record, tag="scope"):
     scope: str
     expander: str
     kernel: str
     binding: bytes
 
 
-class Plan(_Record, tag="plan"):
+class PlanRecord(_Record, tag="plan"):
     graph: str
     one_scope: bool
     planner: str
     plan: bytes
 
 
-Record: TypeAlias = Graph | Kernel | Artifact | Schedule | Scope | Plan
+Record: TypeAlias = GraphRecord | KernelRecord | ArtifactRecord | ScheduleRecord | ScopeRecord | PlanRecord
 
 # Each comes after what it names, so that a merge that stops early leaves nothing dangling.
 TABLES: dict[type[Record], Table] = {
-    Graph: tables.graphs,
-    Kernel: tables.kernels,
-    Artifact: artifacts,
-    Schedule: schedules,
-    Scope: tables.scopes,
-    Plan: tables.plans,
+    GraphRecord: tables.graphs,
+    KernelRecord: tables.kernels,
+    ArtifactRecord: artifacts,
+    ScheduleRecord: schedules,
+    ScopeRecord: tables.scopes,
+    PlanRecord: tables.plans,
 }
 
 
 def merge(db: Connection, records: Sequence[Any]) -> int:
     """Add records of one kind, in place of any damaged rows. Gives how many artifacts were new."""
-    take_turns(db, "jobs")
+    advisory_lock(db, "jobs")
     table = TABLES[type(records[0])]
     column = next(iter(table.primary_key))
     keys = [digest(x.document) if column.name == "hash" else getattr(x, column.name) for x in records]
@@ -100,16 +100,16 @@ def merge(db: Connection, records: Sequence[Any]) -> int:
     present = {checksums.key_of(table, row): row for row in rows}
     cache.remove_damaged(db, checksums.take_noted(db))
     match records[0]:
-        case Graph() | Kernel():
+        case GraphRecord() | KernelRecord():
             add = cache.add_graphs if table is tables.graphs else cache.add_kernels
             add(db, {key: x.document for key, x in zip(keys, records, strict=True) if (key,) not in present})
-        case Artifact():
+        case ArtifactRecord():
             return _merge_artifacts(db, records, present)
-        case Schedule():
+        case ScheduleRecord():
             _merge_schedules(db, records)
-        case Scope():
+        case ScopeRecord():
             insert_missing(db, table, map(asdict, records))
-        case Plan():
+        case PlanRecord():
             for planner in sorted({x.planner for x in records}):
                 cache.add_plans(
                     db, planner, {(x.graph, x.one_scope): x.plan for x in records if x.planner == planner}
@@ -117,7 +117,7 @@ def merge(db: Connection, records: Sequence[Any]) -> int:
     return 0
 
 
-def _merge_artifacts(db: Connection, records: Sequence[Artifact], present: Mapping[Any, Any]) -> int:
+def _merge_artifacts(db: Connection, records: Sequence[ArtifactRecord], present: Mapping[Any, Any]) -> int:
     """The later use and a failure on either side stand. A pass counts only for the bytes that earned it."""
     moment = float(db.execute(select(now(db))).scalar_one())
     new = []
@@ -136,7 +136,7 @@ def _merge_artifacts(db: Connection, records: Sequence[Artifact], present: Mappi
     return cache.insert_artifacts(db, new)
 
 
-def _merge_schedules(db: Connection, records: Sequence[Schedule]) -> None:
+def _merge_schedules(db: Connection, records: Sequence[ScheduleRecord]) -> None:
     """A winner replaces a search that has none. Two winners' times, from two machines, do not compare."""
     insert = upsert(db, schedules)
     is_gain = (schedules.c.schedule == DEFAULT_SCHEDULE) & (insert.excluded.schedule != DEFAULT_SCHEDULE)

@@ -24,13 +24,13 @@ _INCIDENTAL = {
 _OPS_SHOWN, _INPUTS_SHOWN = 6, 3
 
 
-class Outline(NamedTuple):
+class KernelSummary(NamedTuple):
     family: str  # a hash of the ops that compute, whatever the shapes, dtypes and constants
     summary: str  # such as "MatMul Add of float32[8, 64], float32[64, 16], float32[16]"
     ops: list[str]  # each once
 
 
-def outline(kernel: bytes) -> Outline:
+def summarise(kernel: bytes) -> KernelSummary:
     document = msgspec.json.decode(kernel, type=Document)
     names = [op.name for op in document.op_desc]
     computing = [name for name in names if name not in _INCIDENTAL]
@@ -38,7 +38,7 @@ def outline(kernel: bytes) -> Outline:
     types = [f"{x.dtype}[{', '.join(map(str, x.shape))}]" for x in document.input_desc]
     parts = " ".join(_first(shown, _OPS_SHOWN)), ", ".join(_first(types, _INPUTS_SHOWN))
     family = digest(" ".join(sorted(computing)).encode())[:16]
-    return Outline(family, " of ".join(filter(None, parts)), list(dict.fromkeys(names)))
+    return KernelSummary(family, " of ".join(filter(None, parts)), list(dict.fromkeys(names)))
 
 
 def _first(words: list[str], count: int) -> list[str]:

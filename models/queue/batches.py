@@ -96,7 +96,7 @@ def take(db: Connection, batch: Record, scheduler: str) -> bool:
     return db.scalar(taken.returning(batches.c.id)) is not None
 
 
-def record_try(db: Connection, batch: str, error: FarmError | None) -> None:
+def record_attempt(db: Connection, batch: str, error: FarmError | None) -> None:
     """Count a failure to advance a batch or, on success, forget all its tries."""
     tries, fields = (batches.c.tries + 1, error.fields()) if error else (0, None)
     db.execute(batches.update().where(batches.c.id == batch).values(tries=tries, error=fields))

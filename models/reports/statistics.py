@@ -37,7 +37,7 @@ class Usage(NamedTuple):
         return self.hits / (self.hits + self.misses) if self.hits or self.misses else None
 
 
-class Pool(NamedTuple):
+class QueueLoad(NamedTuple):
     """A queue and the processes that serve it. The schedulers' queue holds batches, and the others jobs."""
 
     queue: str
@@ -70,7 +70,7 @@ def count_uses(db: Connection, compiler: str, hits: Counter[ArtifactKey], misses
     add_usage(db, Usage(hits.total(), misses, ticks_saved=round(saved * TICKS_PER_SECOND)))
 
 
-def pools(db: Connection, always: Collection[str] = ()) -> list[Pool]:
+def pools(db: Connection, always: Collection[str] = ()) -> list[QueueLoad]:
     """The queues that have work or a worker, and those that are `always` listed."""
     staff = staffing(db)
     queued, running, oldest = Counter[str](), Counter[str](), defaultdict[str, float](float)
@@ -79,7 +79,7 @@ def pools(db: Connection, always: Collection[str] = ()) -> list[Pool]:
         if not is_running:
             oldest[queue] = max(oldest[queue], age)
     names = sorted({*always, *staff, *queued, *running})
-    return [Pool(x, staff[x], queued[x], running[x], oldest[x]) for x in names]
+    return [QueueLoad(x, staff[x], queued[x], running[x], oldest[x]) for x in names]
 
 
 _Load = tuple[str, bool, int, float]  # a queue, whether these are running, how many, and the greatest age

@@ -29,7 +29,7 @@ from farm.errors import FarmError, Unwritable
 from farm.models import cache
 from farm.models.cache import checksums
 from farm.models.storage import sqlite
-from farm.models.storage.sql import CHANNEL, take_turns
+from farm.models.storage.sql import CHANNEL, advisory_lock
 from farm.models.tables import REVISION, metadata
 
 # Without these, a connection to a host that has vanished waits for hours.
@@ -153,7 +153,7 @@ class Database:
             damage = checksums.take_noted(db)
         if damage:
             with suppress(Unwritable), self.writing() as db:
-                take_turns(db, "jobs")
+                advisory_lock(db, "jobs")
                 cache.remove_damaged(db, damage)
 
     @contextmanager
@@ -183,7 +183,7 @@ class Database:
 
     @contextmanager
     def listening(self) -> Iterator[Callable[[float], None]]:
-        """Gives a function that waits, for at most so many seconds, until `sql.announce` is committed."""
+        """Gives a function that waits, for at most so many seconds, until `sql.notify` is committed."""
         import psycopg
 
         with self.outside_transactions() as db:
@@ -213,7 +213,7 @@ class Database:
                 return
         if not self.is_sqlite:
             with self.writing() as db:
-                take_turns(db, "schema")
+                advisory_lock(db, "schema")
                 self._migrate(db)
             return
         # SQLite changes a table by copying and dropping it, and the drop must not cascade to other tables.

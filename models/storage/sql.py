@@ -38,7 +38,7 @@ def connection_id(db: Connection) -> ColumnElement[int]:
     return literal_column("pg_backend_pid()" if db.dialect.name == "postgresql" else "0", Integer)
 
 
-def take_turns(db: Connection, topic: str, *, shared: bool = False) -> None:
+def advisory_lock(db: Connection, topic: str, *, shared: bool = False) -> None:
     """Wait for any other writer on this topic to commit, unless both turns are `shared`.
 
     On SQLite, all writers take turns anyway.
@@ -53,7 +53,7 @@ def forgo_jit(db: Connection) -> None:
         db.exec_driver_sql("SET LOCAL jit = off")
 
 
-def announce(db: Connection) -> None:
+def notify(db: Connection) -> None:
     """Wake the schedulers once this transaction commits. They also look unasked, so it may be lost."""
     if db.dialect.name == "postgresql":
         db.exec_driver_sql(f"NOTIFY {CHANNEL}")

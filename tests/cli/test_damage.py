@@ -116,7 +116,7 @@ def test_a_row_under_another_fingerprint_is_damaged(cli, key, home):
     assert len(cli("cache", "verify", "--json").json["damaged"]) == len(changed) == 6
 
 
-def test_a_seal_is_as_it_was_released(home):
+def test_a_row_checksum_is_as_it_was_released(home):
     with closing(Database.in_folder(home)) as database, database.writing() as db:
         cache.add_tuned(db, "c", "worker", ("k", "t"), cache.Tuned("s", cache.Built(b"code", 1), "f"))
     packed = b"\x97\xa1k\xa1t\xa1c\xa1s\xd9\x40%b\xc2\xa1f" % hashlib.sha256(b"code").hexdigest().encode()

@@ -194,7 +194,7 @@ def test_a_flipped_byte_or_a_cut_imports_nothing(cli, key, move):
     assert "nothing" in cli("cache", "export", "empty").out
 
 
-def sealed(stream, version=1):
+def checksummed(stream, version=1):
     return b"\x89FARMX\r\n" + struct.pack("<I", version) + hashlib.sha256(stream).digest() + stream
 
 
@@ -203,10 +203,10 @@ def sealed(stream, version=1):
     [
         (b"", "empty"),
         (b"{}", "not an export"),
-        (sealed(b"", 2), "upgrade kernel-farm"),
-        (sealed(b"no gzip"), "not understood"),
-        (sealed(gzip.compress(b"\xff\xff\xff\xff", mtime=0)), "a frame has 4,294,967,295 bytes"),
-        (sealed(gzip.compress(b"\x02\0\0\0\x91\x01", mtime=0)), "not understood"),
+        (checksummed(b"", 2), "upgrade kernel-farm"),
+        (checksummed(b"no gzip"), "not understood"),
+        (checksummed(gzip.compress(b"\xff\xff\xff\xff", mtime=0)), "a frame has 4,294,967,295 bytes"),
+        (checksummed(gzip.compress(b"\x02\0\0\0\x91\x01", mtime=0)), "not understood"),
     ],
 )
 def test_other_files_are_explained(cli, contents, message):

@@ -133,7 +133,7 @@ def test_explain_misses_no_runner_for_a_gpu(cli, model):
     assert "miss " not in cli("explain", "m.onnx", "--target", GPU).out
 
 
-def test_upkeep_covers_every_target(cli, key, monkeypatch):
+def test_cache_maintenance_covers_every_target(cli, key, monkeypatch):
     def hits():
         return [cli("lookup", key, "--target", target).code == 0 for target in FLEET]
 

@@ -66,7 +66,9 @@ def assert_batches_are_usable(cli, facts):
     assert cli("wait", batches["unfinished"], "--timeout", 60, "--json").json["state"] == "done"
 
     a, b = np.arange(24, dtype=np.float32), np.ones(24, np.float32)
-    assert cli("fetch", batches["unfinished"], "-o", "out").code == 0  # finds the input by its receipt
+    assert (
+        cli("fetch", batches["unfinished"], "-o", "out").code == 0
+    )  # finds the input by its saved submission
     np.testing.assert_array_equal(farm.load("out/unfinished.farm").run({"a": a, "b": b})["c"], a + b)
     assert cli("fetch", batches["subtract"], "-o", "out").code == 0  # with the code that 0.1 built
     np.testing.assert_array_equal(

@@ -39,7 +39,11 @@ def test_the_structures_keep_their_layouts():
     ]
     fields = [getattr(abi.Frame, name) for name in names]
     assert [(x.offset, x.size) for x in fields] == [(8 * n, 8) for n in range(10)]
-    assert (ctypes.sizeof(abi.Context), abi.Pool.threads.offset, abi.Pool.functions.offset) == (48, 0, 8)
+    assert (ctypes.sizeof(abi.Context), abi.ThreadPool.threads.offset, abi.ThreadPool.functions.offset) == (
+        48,
+        0,
+        8,
+    )
     assert (abi.POOL_LINE, abi.POOL_LINES, abi.ENTRY) == (128, 5, "farm_kernel")
     assert abi.POOL_FUNCTIONS == ("syscall", "sched_yield", "clock_gettime")
     math = (

@@ -44,7 +44,7 @@ def test_python_objects_have_the_attributes_that_they_had():
 PROSE = ("description", "summary", "title", "operationId")
 
 
-def losses(old, new, path, is_request):
+def incompatibilities(old, new, path, is_request):
     """Where the OpenAPI object `new` no longer offers what `old` did. Both have their references resolved."""
     if isinstance(old, dict) and isinstance(new, dict):
         if isinstance(new.get("required"), list):
@@ -54,13 +54,13 @@ def losses(old, new, path, is_request):
         for name, value in old.items():
             is_field = path.endswith("/properties")
             if is_field or not (name in PROSE or (name == "required" and isinstance(value, list))):
-                yield from losses(
+                yield from incompatibilities(
                     value, new.get(name, ...), f"{path}/{name}", is_request or name == "requestBody"
                 )
     elif isinstance(old, list) and isinstance(new, list):
         for n, item in enumerate(old):
             candidates = new[n : n + 1] if path.endswith("prefixItems") else new
-            if all(any(losses(item, x, path, is_request)) for x in candidates):
+            if all(any(incompatibilities(item, x, path, is_request)) for x in candidates):
                 yield f"{path}/{n}"
     elif old != new:
         yield path
@@ -89,7 +89,10 @@ def resolved(document):
 
 def test_the_http_api_offers_what_it_did(remote):
     today = remote.http.get("/openapi.json").json()
-    assert list(losses(resolved(read_json("openapi.json")), resolved(today), "", is_request=False)) == []
+    assert (
+        list(incompatibilities(resolved(read_json("openapi.json")), resolved(today), "", is_request=False))
+        == []
+    )
 
 
 @pytest.mark.parametrize(
@@ -105,4 +108,6 @@ def test_the_http_api_offers_what_it_did(remote):
 def test_a_loss_in_the_http_api_is_noticed(schema, change):
     changed = read_json("openapi.json")
     change(changed["components"]["schemas"][schema])
-    assert any(losses(resolved(read_json("openapi.json")), resolved(changed), "", is_request=False))
+    assert any(
+        incompatibilities(resolved(read_json("openapi.json")), resolved(changed), "", is_request=False)
+    )

@@ -103,7 +103,7 @@ def test_a_batch_that_breaks_its_scheduler_says_why_and_then_fails(database, mon
     monkeypatch.setattr(retries, "RETRY_SECONDS", 0)
     monkeypatch.setattr(batches, "advance", lambda *_: 1 / 0)
     create(database, "b", [1, 2])
-    for _ in range(retries.MAX_TRIES):
+    for _ in range(retries.MAX_BATCH_ATTEMPTS):
         retries.try_advancing(database, *take(database, "s"), [], 9)
         assert "ZeroDivisionError" in batches.status(database, "b")[0].waiting[-1]
     retries.try_advancing(database, *take(database, "s"), [], 9)
@@ -116,9 +116,9 @@ def test_a_batch_that_breaks_its_scheduler_says_why_and_then_fails(database, mon
 def test_a_batch_that_kills_its_schedulers_fails_alone_and_restarts_fail_none(database):
     create(database, "deadly", [1])
     create(database, "innocent", [2, 3])
-    for scheduler in range(3 * retries.MAX_TRIES):
+    for scheduler in range(3 * retries.MAX_BATCH_ATTEMPTS):
         due = take(database, str(scheduler))
-        if not any(batch.id == "deadly" and batch.tries <= retries.MAX_TRIES for batch in due):
+        if not any(batch.id == "deadly" and batch.tries <= retries.MAX_BATCH_ATTEMPTS for batch in due):
             for batch in due:
                 retries.try_advancing(database, batch, [], 9)
     states = {x.batch: (x.state, x.jobs) for x in batches.status(database, None)}

@@ -143,7 +143,7 @@ def test_a_batch_is_due_when_it_is_taken_or_has_a_ready_entry_in_its_window(db):
         batches.take(db, batch, "w")
     assert due(3) == {"first", "second"}
     for batch in due(3):
-        batches.record_try(db, batch, None)
+        batches.record_attempt(db, batch, None)
     assert due(3) == {"second"}
     jobs.finish(db, [n for n, job in claim(db).items() if job == BUILDS[2]])
     assert (due(2), due(3)) == ({"second"}, {"first", "second"})

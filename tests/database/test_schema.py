@@ -10,7 +10,7 @@ from sqlalchemy import inspect
 from farm import FarmError
 from farm.migrations import migrate
 from farm.models.storage.database import Database, DatabaseUnavailable
-from farm.models.storage.sql import take_turns
+from farm.models.storage.sql import advisory_lock
 from farm.models.tables import REVISION, metadata
 
 
@@ -95,9 +95,9 @@ def test_a_stalled_writer_loses_its_locks(database_url, monkeypatch):
         pytest.raises(DatabaseUnavailable),
         database.writing() as stalled,
     ):
-        take_turns(stalled, "topic")
+        advisory_lock(stalled, "topic")
         with database.writing() as db:
-            take_turns(db, "topic")
+            advisory_lock(db, "topic")
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from farm.errors import FarmError
 from farm.explain.differences import differences
 from farm.explain.formula import formula
 from farm.ir import DType, Graph, Symbol, TensorType, document, parameter
-from farm.models.cache.summaries import outline
+from farm.models.cache.summaries import summarise
 from farm.protocol.explanations import Explanation, Finding, Scope
 from farm.workers.generate import generate
 
@@ -48,7 +48,7 @@ def test_any_two_real_kernels_can_be_compared(corpus):
     for source, _ in corpus[::25]:
         if not (variant := Variant.read(source, {})).error:
             data, _ = generate(variant.document)
-            families[outline(data).family].add(data)
+            families[summarise(data).family].add(data)
     pairs = [pair for family in families.values() for pair in pairwise(sorted(family))]
     assert len(pairs) > 5
     for pair in pairs:

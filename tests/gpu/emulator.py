@@ -239,7 +239,7 @@ class Module:
         return int(status[0]), written
 
 
-class Kernel:
+class EmulatedKernel:
     """Kernel JSON, built for a GPU and ready to be called here."""
 
     def __init__(self, kernel, target):
@@ -255,4 +255,4 @@ class Kernel:
 
 
 def call_kernel(kernel, target, inputs, outputs, dims=()):
-    Kernel(kernel, target)(inputs, outputs, dims)
+    EmulatedKernel(kernel, target)(inputs, outputs, dims)

@@ -9,7 +9,7 @@ from farm.compiler.gpu import Scheduled
 from farm.compiler.gpu.description import describe_launch
 from farm.planner.planning import plan_graph
 from farm.runtime.targets import TARGETS
-from tests.gpu.emulator import Kernel
+from tests.gpu.emulator import EmulatedKernel
 from tests.planner.interpreter import interpret, linked
 from tests.random_graphs import symbol_values
 
@@ -25,7 +25,7 @@ class Emulated:
         self._graph = graph
         self._plan, self._documents = linked(*plan_graph(graph, graph.symbols, one_scope=one_scope))
         self.kernels = list(dict.fromkeys(self._documents[x.kernel] for x in self._plan.main.launches))
-        self.built = cache(lambda kernel: Kernel(kernel, target))
+        self.built = cache(lambda kernel: EmulatedKernel(kernel, target))
 
     @property
     def kinds(self):

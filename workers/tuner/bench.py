@@ -12,8 +12,8 @@ import numpy as np
 from farm import ops
 from farm.compiler.cpu.runner import build_runner
 from farm.ir import Array, Graph, Symbol
-from farm.runtime.abi import ENTRY, Frame, Pool, Status, status_error
-from farm.runtime.call import Kernel
+from farm.runtime.abi import ENTRY, Frame, Status, ThreadPool, status_error
+from farm.runtime.call import KernelFunction
 from farm.runtime.libc import math_table
 from farm.runtime.loader import Image
 from farm.runtime.memory import address, aligned, allocate, copied
@@ -40,7 +40,7 @@ class Bench:
         self._buffers = self._rotation(packed_weights(graph))
         self._turn = 0
         self._dims = (ctypes.c_int64 * len(sizes))(*sizes.values())
-        self._pool = Pool(threads=1)
+        self._pool = ThreadPool(threads=1)
         self._frame = Frame(
             parallel=_runner(target).address(0, "farm_parallel"),
             threads=1,
@@ -68,7 +68,7 @@ class Bench:
         return lambda: self._seconds(image, calls)
 
     def _seconds(self, image: Image, calls: int) -> float:
-        kernel, frame = Kernel(image.address(0, ENTRY)), ctypes.addressof(self._frame)
+        kernel, frame = KernelFunction(image.address(0, ENTRY)), ctypes.addressof(self._frame)
         for n in self._overwritten:
             self._arrays[n][...] = self._inputs[n]
         self._turn += calls

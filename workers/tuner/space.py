@@ -39,7 +39,7 @@ def trial_sizes(graph: Graph) -> list[dict[Symbol, int]]:
     return found
 
 
-class _Outline(msgspec.Struct):
+class _StageList(msgspec.Struct):
     """Enough of a stored schedule to count its stages."""
 
     stages: list[msgspec.Raw]
@@ -69,7 +69,7 @@ class Space:
         settings is tried on all the stages at once.
         """
         try:
-            stored = decode_knobs(schedule, len(msgspec.json.decode(schedule, type=_Outline).stages))
+            stored = decode_knobs(schedule, len(msgspec.json.decode(schedule, type=_StageList).stages))
         except (msgspec.DecodeError, FarmError):
             return []
         if len(stored) == (count := len(self._lowered.stages)):

@@ -23,7 +23,7 @@ from farm.models.queue import jobs as job_rows
 from farm.models.queue.jobs import Job, Offer
 from farm.models.queue.workers import Worker
 from farm.models.storage.database import Database, DatabaseUnavailable
-from farm.models.storage.sql import announce
+from farm.models.storage.sql import notify
 from farm.runtime.targets import target_named
 from farm.workers import jobs, tuner
 
@@ -155,7 +155,7 @@ class _Search:
                 elif not pause:
                     return True
             job_rows.hand_back(db, worker)
-            announce(db)
+            notify(db)
         return False
 
     def _save(self, db: Connection, progress: tuner.Progress) -> Standing:

@@ -65,7 +65,9 @@ def collect_garbage(database: Database, max_size: str | None, max_age: str | Non
     age = math.inf if max_age is None else limits.parse_age(max_age, "--max-age")
     files = {  # first, since on a full disk the database needs room before it can give any
         "fetched artifacts": folders.trim(home() / folders.ARTIFACTS, limit, age, dry_run=dry_run),
-        "receipts": folders.trim(home() / folders.RECEIPTS, max_age=folders.RECEIPT_SECONDS, dry_run=dry_run),
+        "receipts": folders.trim(
+            home() / folders.SAVED_SUBMISSIONS, max_age=folders.SUBMISSION_SECONDS, dry_run=dry_run
+        ),
         "MindSpore folders": remove_ended_runs(dry_run=dry_run),
     }
     rows, before, after = gc.collect(database, limit, age, dry_run=dry_run)

@@ -9,7 +9,7 @@ from typing import Any
 
 from farm.client import submission
 from farm.client.inputs import Variant
-from farm.client.mindspore.linker import Kernel
+from farm.client.mindspore.linker import LinkInput
 from farm.errors import FarmError, located
 from farm.formats.akg.document import decode, flattened
 from farm.protocol.messages import Farm
@@ -20,14 +20,14 @@ from farm.runtime.targets import target_named
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,249}")  # it names two files and a symbol
 
 
-def build(farm: Farm, texts: Sequence[str]) -> list[Kernel | FarmError]:
+def build(farm: Farm, texts: Sequence[str]) -> list[LinkInput | FarmError]:
     """For this machine, as one batch. A kernel that fails does so alone."""
     variants, targets = list(map(_read, texts)), [target_named("host").name]
     batch = submission.submit(farm, variants, targets, verify=False)
     report = submission.final_report(farm, submission.wait(farm, batch))
     compiled = submission.match(variants, targets, report)
     artifacts = submission.collect(farm, batch, report, compiled)
-    results: list[Kernel | FarmError] = []
+    results: list[LinkInput | FarmError] = []
     for each in compiled:
         try:
             with located(source=each.variant.input.get("op")):
@@ -48,14 +48,14 @@ def _read(text: str) -> Variant:
     return Variant.read(document, {})
 
 
-def _kernel(compiled: submission.Compiled, artifacts: Mapping[ArtifactKey, bytes]) -> Kernel:
+def _kernel(compiled: submission.Compiled, artifacts: Mapping[ArtifactKey, bytes]) -> LinkInput:
     bundle, document = compiled.bundle(artifacts), compiled.variant.input
     if bundle.plan.symbols:
         raise FarmError("its shapes are dynamic, and MindSpore passes no shapes to a kernel")
     [launch] = bundle.plan.main.launches
     slots = _slots(document, bundle.plan, bundle.signature.outputs)
     artifact = bundle.code[compiled.host].kernels[launch.kernel]
-    return Kernel(document["op"], artifact, [slots[x] for x in (*launch.inputs, *launch.outputs)])
+    return LinkInput(document["op"], artifact, [slots[x] for x in (*launch.inputs, *launch.outputs)])
 
 
 def _slots(document: dict[str, Any], plan: Plan, result_names: Sequence[str]) -> dict[Buffer, int]:

@@ -18,13 +18,13 @@ from farm.runtime import abi
 
 
 @dataclass(frozen=True)
-class Kernel:
+class LinkInput:
     name: str  # a C identifier
     artifact: bytes
     slots: Sequence[int]  # where each of the artifact's buffers is among MindSpore's arguments
 
 
-def install(kernel: Kernel, folder: Path) -> None:
+def install(kernel: LinkInput, folder: Path) -> None:
     """Write NAME.so, and then the NAME.json by which MindSpore finds it."""
     symbol = f"{kernel.name}_kernel"
     table = struct.pack(f"=I{len(kernel.slots)}I", len(kernel.slots), *kernel.slots)

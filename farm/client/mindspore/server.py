@@ -65,7 +65,7 @@ class Server(ExitStack):
             with contained():
                 results = kernels.build(self._farm, texts)
                 for kernel in results:
-                    if isinstance(kernel, linker.Kernel):
+                    if isinstance(kernel, linker.LinkInput):
                         self._install(kernel)
             errors = [result for result in results if isinstance(result, FarmError)]
         except FarmError as error:
@@ -74,7 +74,7 @@ class Server(ExitStack):
             _warn(f"cannot build a kernel for MindSpore: {failure}", "error")
         return not errors
 
-    def _install(self, kernel: linker.Kernel) -> None:
+    def _install(self, kernel: linker.LinkInput) -> None:
         folder = self._folder / "akg_kernel_meta"
         with located(source=kernel.name):
             linker.install(kernel, folder)

@@ -10,7 +10,7 @@ from farm.errors import FarmError
 from farm.ir import Array
 from farm.runtime.abi import status_error
 from farm.runtime.cuda.device import device
-from farm.runtime.cuda.kernel import Kernel, Launches
+from farm.runtime.cuda.kernel import Launches, LoadedKernel
 from farm.runtime.cuda.memory import Block, Stream
 from farm.runtime.memory import address
 from farm.runtime.targets import Target
@@ -45,7 +45,7 @@ def call_on_gpu(
     device().best_target([target])
     with device().current():
         stream, status = Stream(), np.zeros(1, np.int32)
-        kernel = Kernel(artifact, len(dims))
+        kernel = LoadedKernel(artifact, len(dims))
         configuration = kernel.configure(dims)
         scratch = np.full(configuration.scratch, 0xFF, np.uint8)  # NaNs, so that reading it too soon shows
         arrays = [*inputs, *outputs, scratch, status]

@@ -12,7 +12,7 @@ from typing import TypeAlias
 from farm.ir import Array, Dim, Symbol
 from farm.ir.dim_text import parse_dim
 from farm.ir.dims import symbols_of
-from farm.runtime.cuda.kernel import Kernel
+from farm.runtime.cuda.kernel import LoadedKernel
 from farm.runtime.cuda.memory import ALIGNMENT, Block, Stream
 from farm.runtime.memory import address, aligned, dense
 from farm.runtime.plan import Buffer, DimText, Instruction, Label, Launch, Load, Plan, Reserve, Space, Tensor
@@ -71,7 +71,7 @@ class GpuExecutable:
         }
         self.weights = self._upload([dense(weight) for weight in weights])
         dims = {launch.kernel: len(launch.dims) for launch in self.launches}
-        self.kernels = {key: Kernel(artifacts[key], count) for key, count in dims.items()}
+        self.kernels = {key: LoadedKernel(artifacts[key], count) for key, count in dims.items()}
 
     def _bytes(self, tensor: Tensor) -> Dim:
         return math.prod(map(self.dim, tensor.shape), start=tensor.dtype.size)

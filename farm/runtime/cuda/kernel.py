@@ -35,7 +35,7 @@ class Configuration(NamedTuple):
     scratch: int
 
 
-class Kernel:
+class LoadedKernel:
     """An artifact, which the driver compiles for its GPU."""
 
     def __init__(self, artifact: bytes, dims: int) -> None:

@@ -17,7 +17,7 @@ from farm.explain.formula import formula
 from farm.ir.document import decode
 from farm.ir.node import Op
 from farm.models import cache, compilers
-from farm.models.cache.summaries import outline
+from farm.models.cache.summaries import summarise
 from farm.models.queue.batches import Record
 from farm.models.reports import browsing
 from farm.models.storage.sql import now
@@ -100,7 +100,7 @@ async def kernel_page(
             "kernel",
             now=clock,
             hash=kernel,
-            ops=outline(document).ops,
+            ops=summarise(document).ops,
             artifacts=artifacts,
             current=current,
             chosen=chosen,

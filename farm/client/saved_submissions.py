@@ -30,7 +30,7 @@ class _Input(msgspec.Struct):
     bundle: bytes
 
 
-class _Receipt(msgspec.Struct):
+class _SavedSubmission(msgspec.Struct):
     version: Literal[1]
     inputs: list[_Input]
 
@@ -43,16 +43,16 @@ def write(batch: str, variants: Sequence[Variant], bundles: Sequence[Path]) -> N
         if not x.error
     ]
     with suppress(OSError):  # the batch is good without it, and `fetch` will ask for the inputs
-        write_whole(_path(batch), msgspec.msgpack.encode(_Receipt(1, inputs)))
+        write_whole(_path(batch), msgspec.msgpack.encode(_SavedSubmission(1, inputs)))
     if batch.startswith("00"):  # ids are random, so one submission in 256 pays for this
-        folders.trim(_path(batch).parent, max_age=folders.RECEIPT_SECONDS)
+        folders.trim(_path(batch).parent, max_age=folders.SUBMISSION_SECONDS)
 
 
 def read(batch: str) -> tuple[list[Variant], list[Path]]:
     """The variants that were submitted from this FARM_HOME, and their bundles' paths."""
     hint = f"name the files to take the weights from: farm fetch {batch} INPUT... -o DIR"
     try:
-        inputs = msgspec.msgpack.decode(_path(batch).read_bytes(), type=_Receipt).inputs
+        inputs = msgspec.msgpack.decode(_path(batch).read_bytes(), type=_SavedSubmission).inputs
     except (OSError, msgspec.MsgspecError, UnicodeDecodeError):
         raise FarmError(f"FARM_HOME has no record of the inputs of batch {batch}", hint=hint) from None
     file_digest = cache(_file_digest)
@@ -105,7 +105,7 @@ def as_submitted(manifest: Manifest, report: Report) -> list[Compiled]:
 
 
 def _path(batch: str) -> Path:
-    return home() / folders.RECEIPTS / batch
+    return home() / folders.SAVED_SUBMISSIONS / batch
 
 
 def _file_digest(path: Path) -> str:

@@ -7,7 +7,7 @@ from farm.models.storage.database import Database
 from farm.scheduler import batches
 from tests.ageing import HOUR, age
 from tests.database.test_batches import create, drive
-from tests.database.test_collection import assert_fetchable, store
+from tests.database.test_gc import assert_fetchable, store
 from tests.farm.cluster import eventually, upgraded_code
 
 LIMIT = 3_000_000
