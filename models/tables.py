@@ -169,7 +169,7 @@ batches = Table(
     Column("owner", Text),  # the name of the token that submitted it
     Column("driver", Text),  # the worker that advances it, where no scheduler does
     Column("scheduler", Text),  # the one that advances it, for as long as that one's lease lasts
-    Column("tries", Integer, nullable=False),  # takes and failures since a scheduler last advanced it
+    Column("tries", Integer, nullable=False),  # takeovers and failures since it last advanced
     Column("error", JSON(none_as_null=True)),  # the last of those failures
     # Running totals, so that following a batch costs the same whatever its size.
     Column("entries", Integer, nullable=False),

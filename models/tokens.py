@@ -17,7 +17,7 @@ from farm.models.tables import tokens
 
 
 class Role(IntEnum):
-    """Each may do all that those before it may."""
+    """A token's role. Each role includes the rights of those before it."""
 
     read = 1
     submit = 2
@@ -30,7 +30,7 @@ class Holder(NamedTuple):
 
 
 def create(db: Connection, name: str, role: Role) -> str:
-    """A revoked token's name can be used again, and its batches go with it."""
+    """Create a token. A revoked token's name can be reused, and the new token then owns its batches."""
     token = f"farm_{secrets.token_urlsafe(32)}"
     fresh = {
         "digest": digest(pass_of(token).encode()),
@@ -63,7 +63,10 @@ def any_created(db: Connection) -> bool:
 
 
 def pass_of(token: str) -> str:
-    """What a browser keeps. The token cannot be had from it, nor it from the digest of it that is stored."""
+    """The value of a dashboard cookie.
+
+    It does not reveal the token, and the stored digest does not reveal it.
+    """
     return digest(token.encode())
 
 

@@ -28,7 +28,7 @@ class Message(NamedTuple):
 
 
 class BrokerUnavailable(FarmError):
-    """Trying again may succeed."""
+    """The broker is out of reach. Trying again may succeed."""
 
 
 class Publisher:
@@ -55,7 +55,7 @@ class Publisher:
 
 
 class _EagerConnection(Connection):
-    """Celery's pauses between tries grow to 30 seconds, and no setting shortens them."""
+    """A connection that retries every second. Celery's own pauses grow to 30 s, and cannot be set."""
 
     def ensure_connection(self, *arguments: Any, **options: Any) -> Any:
         return super().ensure_connection(*arguments, interval_start=1, interval_step=0, **options)  # type: ignore[no-untyped-call]
@@ -96,7 +96,7 @@ def celery_app(broker_url: str) -> Celery:
 
 
 def _check(broker_url: str) -> None:
-    """Libraries quote the parts of a URL that they cannot parse, and one of those may be the password."""
+    """Validate the URL here, since a library's parse error may quote the password."""
     try:
         url = urlsplit(broker_url)
         is_valid = url.scheme in ("redis", "rediss") and url.hostname and url.port != 0

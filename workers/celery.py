@@ -76,7 +76,7 @@ def run_worker(database_url: str, broker_url: str, *, kinds: Sequence[Kind], con
 
 
 def patiently(action: Callable[[], T]) -> T:
-    """Repeat it until the database is in reach."""
+    """Retry `action` until the database is reachable."""
     while True:
         try:
             return action()
@@ -86,7 +86,7 @@ def patiently(action: Callable[[], T]) -> T:
 
 
 def insistently(database: Database, action: Callable[[], T]) -> T:
-    """Repeat it through any outage, but not if a database that is in reach goes on refusing it."""
+    """Retry `action` through any outage, but give up if a reachable database keeps refusing it."""
     for _ in range(MAX_REFUSALS):
         try:
             return action()
@@ -139,7 +139,7 @@ class _PoolProcess:
             raise
 
     def _run_some(self, offer: set[int], batch: str) -> set[int]:
-        """Gives what may be left of the offer."""
+        """Claim and run one chunk of the offered jobs, and return those that may be left."""
         chunk = jobs.claim(self._database, self._worker, offer, retries=True)
         if not chunk:
             return set()
@@ -166,7 +166,7 @@ class _PoolProcess:
             job_rows.hand_back(db, self._worker.id)
 
     def _forfeit(self) -> None:
-        """Give up whatever is held in our name, as if its worker had died."""
+        """Give up the jobs that this worker holds, as if it had died."""
         with self._database.writing() as db:
             job_rows.recover(db, self._worker.id)
             notify(db)

@@ -41,7 +41,7 @@ class Fingerprints(NamedTuple):
     compiler: str  # a name that holds the fingerprint of each back end: see `compilers`
 
     def queues(self, kinds: Iterable[Kind], targets: Collection[str] = ()) -> list[str]:
-        """Of a worker on this machine that takes these kinds of job, and can run these targets."""
+        """The queues of a worker on this machine that takes these kinds of job, and runs these targets."""
         runnable = [(compilers.fingerprint(self.compiler, target), target) for target in targets]
         served = {
             Kind.GENERATE: [queue_name(Kind.GENERATE, self.expander)],
@@ -53,7 +53,7 @@ class Fingerprints(NamedTuple):
 
     @property
     def scheduler_queue(self) -> str:
-        """What a scheduler registers for. No message is ever sent to it."""
+        """The queue name under which a scheduler registers. No message is ever sent to it."""
         return scheduler_queue(*self)
 
 
@@ -67,7 +67,7 @@ def current() -> Fingerprints:
 
 
 def of_package(root: Path, memo: Memo | None = None) -> Fingerprints:
-    """Of the files under `root`, with this process's LLVM and targets."""
+    """The fingerprints of the files under `root`, with this process's LLVM and targets."""
     package = Package(root, memo or Memo())
 
     def fingerprint(name: str, *data: object) -> str:

@@ -77,7 +77,7 @@ def leased(database: Database, worker: Worker) -> Iterator[None]:
 def claim(
     database: Database, worker: Worker, offer: Offer, *, retries: bool, limit: int = CHUNK
 ) -> dict[int, Job]:
-    """A chunk of the jobs on offer. One that may have killed a worker comes alone, so that it fails alone."""
+    """Claim a chunk of the offered jobs. A job that may have crashed a worker is claimed alone."""
     with database.writing() as db:
         workers.register(db, worker, LEASE_SECONDS)
         chunk = jobs.claim(db, worker.id, worker.queues, offer, limit, retry=False)
@@ -120,7 +120,7 @@ def produce(database: Database, chunk: Mapping[int, Job], *, expendable: bool) -
 
 
 def commit(database: Database, worker: Worker, results: Results) -> None:
-    """All at once. Repeating it is harmless."""
+    """Commit a chunk's results in one transaction. This is idempotent."""
     _, expander, compiler = fingerprints.current()
     products, done, errors = results
 

@@ -122,7 +122,7 @@ class ProcessPool:
         )
 
     def drain(self) -> None:
-        """Let each finish its chunk: killing it would cost those jobs an attempt."""
+        """Let each process finish its chunk: killing it would cost those jobs an attempt."""
         while self._processes:
             self._processes.pop().communicate()
 

@@ -28,7 +28,7 @@ class Summary(NamedTuple):
 
 
 def summarise(text: bytes, suffix: str) -> Summary:
-    """Of a Python or an LLVM IR file."""
+    """The digest and the imports of a Python or an LLVM IR file."""
     imports: list[str] = []
     if suffix == ".ll":
         code = b" ".join(filter(None, _LLVM_TOKEN.findall(text)))

@@ -34,7 +34,10 @@ class Audit:
 
 
 def audit(database: Database, rebuild_for: str | None) -> Audit:
-    """`rebuild_for` is this compiler's name, to build its artifacts again and compare them."""
+    """Check every row's checksum, and remove the damaged rows.
+
+    If `rebuild_for` is this compiler's name, its artifacts are also rebuilt and compared.
+    """
     done = Audit()
     ours = compilers.fingerprints(rebuild_for) if rebuild_for else []
     stored: list[tuple[Job, str]] = []

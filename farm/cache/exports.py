@@ -108,7 +108,7 @@ def _frames(of_a_kind: Iterable[Record]) -> Iterator[bytes]:
 
 
 def merge(database: Database, path: Path, ours: Fingerprints) -> Imported:
-    """The whole file is checked first. Then each frame is one transaction, so batches are not held up."""
+    """Check a whole export and then import it, in one transaction per frame so that batches can go on."""
     done = Imported()
     with accessing(path, "read", "export"), path.open("rb") as file:
         decode = _check(file)
@@ -122,7 +122,7 @@ def merge(database: Database, path: Path, ours: Fingerprints) -> Imported:
             done.counts[records.TABLES[type(usable[0])].name] += len(usable)
             builders = (x.compiler for x in usable if isinstance(x, records.ArtifactRecord))
             done.other_compilers.update(x for x in builders if x not in compilers.fingerprints(ours.compiler))
-        # Until the rows that name a document had arrived, gc was free to take it.
+        # Merge the documents again: gc may have removed one before the rows that refer to it arrived.
         for frame in takewhile(_has_documents, _read_frames(file, decode)):
             with database.writing() as db:
                 records.merge(db, frame)

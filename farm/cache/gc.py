@@ -1,4 +1,4 @@
-"""Keeping the cache within its size, and taking out what is not to be trusted."""
+"""Garbage collection: keeps the cache within its size limit, and purges artifacts on request."""
 
 from __future__ import annotations
 
@@ -84,7 +84,7 @@ def fold_counters(database: Database) -> None:
 
 
 def purge(database: Database, kernels: Collection[str], workers: Collection[str]) -> int:
-    """A worker is named by its id, or by its host. Gives how many artifacts went."""
+    """Remove the artifacts of these kernels or workers (by id or host), and return how many."""
     with database.writing() as db:
         known = garbage.list_builders(db) if workers else []
         builders = [x for x in known if x in workers or x.rsplit("-", 2)[0] in workers]

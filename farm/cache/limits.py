@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from farm.errors import UsageError
 
 DEFAULT_SIZE = "5G"
-# Shares of the limit. The rest is room for what is built before the next look.
+# Fractions of the limit: gc starts above the first, and evicts down to the second.
 HIGH_WATER, LOW_WATER = 0.85, 0.75
 
 _BYTES = {"": 1} | {unit: 1000 ** (n + 1) for n, unit in enumerate("KMGT")}

@@ -1,6 +1,6 @@
-"""Asking again for what was submitted or used lately.
+"""Warms the cache by resubmitting what was submitted or used recently.
 
-Graphs are sent and not kernels, since a new planner or new expanders make other kernels of them.
+Graphs are resubmitted, and not kernels, since a new planner or new expanders turn them into other kernels.
 """
 
 from __future__ import annotations
@@ -16,12 +16,12 @@ from farm.models.cache import inventory
 from farm.models.storage.database import Database
 from farm.protocol.messages import Entry, Request
 
-PREFIX = "warm-"  # such a batch is no sign that anybody still wants its graphs
+PREFIX = "warm-"  # of a warming batch's id; such a batch does not count as a use of its graphs
 _ENTRIES = 1000  # in one batch
 
 
 def recent_requests(database: Database, seconds: float) -> Iterator[tuple[str, Request]]:
-    """Each with an id for its batch."""
+    """Requests for the recent entries, each with a new batch id."""
     alike = defaultdict(list)
     with database.reading() as db:
         for row in inventory.recent_entries(db, seconds, PREFIX):

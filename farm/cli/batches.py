@@ -91,7 +91,7 @@ def _ended(progress: Progress) -> Progress:
 
 
 def _checked(batch: str) -> str:
-    """An id goes into URLs and file names."""
+    """Validate a batch id, since it goes into URLs and file names."""
     if not re.fullmatch(WORD_PATTERN, batch):
         raise FarmError(f'there is no batch "{batch}"', hint="`farm status` lists the latest")
     return batch

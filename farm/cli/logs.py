@@ -39,7 +39,7 @@ def _without_secrets(value: object) -> object:
 
 
 def log_as(role: str) -> None:
-    """From now on. Libraries' warnings and errors take the same form."""
+    """Send all later logs, including libraries' warnings and errors, to standard error as JSON."""
     handler = logging.StreamHandler()
     handler.setFormatter(JsonFormatter(role))
     logging.basicConfig(handlers=[handler])

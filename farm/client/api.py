@@ -63,7 +63,7 @@ def compile(
 
 
 def target_names(targets: str | Sequence[str]) -> list[str]:
-    """Each once, with `host` spelt out."""
+    """The distinct target names, with `host` replaced by this machine's target."""
     names = targets if isinstance(targets, list | tuple) else [targets]
     if not names:
         raise UsageError("no target is given")
@@ -87,7 +87,7 @@ def _checked_input(input: object) -> object:
 
 
 def _checked_dims(dims: object) -> Dims:
-    """With plain integers, as sizes often come from NumPy."""
+    """Validate `dims`, and convert its sizes to plain integers, as they often come from NumPy."""
     if not isinstance(dims, Mapping | None):
         raise UsageError(f"dims must be a dict from names to sizes, not {type(dims).__name__}")
     checked: dict[str, int | tuple[int, int]] = {}

@@ -1,4 +1,4 @@
-"""Which farm to use. Each kind is imported only when it is the one."""
+"""Chooses the remote or the embedded farm, and imports only the chosen one."""
 
 from __future__ import annotations
 

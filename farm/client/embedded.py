@@ -44,7 +44,7 @@ _log = logging.getLogger(__name__)
 
 class EmbeddedFarm:
     def __init__(self, home: Path, *, unattended: bool = False) -> None:
-        """An `unattended` one leaves every job to other processes, so that no job can kill it."""
+        """An `unattended` farm leaves every job to other processes, so that no job can crash it."""
         self._home, self._unattended = home, unattended
         self._resources = ExitStack()
         self._database = self._resources.enter_context(closing(Database.in_folder(home)))
@@ -84,7 +84,7 @@ class EmbeddedFarm:
         return self._progress(batch)[0]
 
     def drive_smallest_served(self) -> None:
-        """Until it ends, or a more urgent one arrives."""
+        """Drive the smallest batch that came over HTTP, until it ends or a smaller one arrives."""
         if batch := self._smallest_served():
             with closing(local.ProcessPool(self._home, batch)) as pool:
                 for _ in self._rounds(batch, pool):
@@ -94,7 +94,7 @@ class EmbeddedFarm:
             self._stay_within(limits.size_limit())
 
     def _rounds(self, batch: str, pool: local.ProcessPool) -> Iterator[None]:
-        """See a batch through, and let the caller look up before each piece of work."""
+        """Drive a batch to its end, yielding to the caller before each piece of work."""
         verifiable = self._verifiable(batch)
         advance = partial(batches.advance, self._database, batch, verifiable, served=local.tune_queues())
         pause, before = 0.0, None
@@ -118,14 +118,17 @@ class EmbeddedFarm:
             time.sleep(pause)
 
     def _verifiable(self, batch: str) -> list[str]:
-        """Starting a GPU's driver is slow, so it is asked only for a batch that has a use for it."""
+        """The targets that this machine can verify.
+
+        The GPU driver starts slowly, so it is asked only if needed.
+        """
         with self._database.reading() as db:
             wanted = rows.read_entries(db, batch) if rows.read(db, batch).verify else []
         gpus = usable_targets() if any(target_named(entry.target).is_gpu for entry in wanted) else ()
         return [target.name for target in (*runnable_targets(), *gpus)]
 
     def _adopt(self, batch: str) -> rows.Record:
-        """A batch that has lost its driver becomes ours, and begins again if we are another version."""
+        """Take over a batch that has no live driver, and restart it if its fingerprints are not ours."""
         worker = self._worker.id
         with self._database.writing() as db:
             drivers.adopt(db, batch, worker)
@@ -135,7 +138,7 @@ class EmbeddedFarm:
         return row
 
     def _work(self, batch: str, pool: local.ProcessPool) -> bool:
-        """Says whether this process ran any job."""
+        """Run some of a batch's jobs, or start processes to. Return whether this process ran any."""
         with self._database.reading() as db:
             queued, retries = count_queued(db, batch)
         # A job that may have killed its worker is tried again in a process that we can lose.
@@ -148,7 +151,10 @@ class EmbeddedFarm:
         return False
 
     def _smallest_served(self) -> str | None:
-        """Of the unfinished batches that came over HTTP. All are adopted, so that none seems abandoned."""
+        """The smallest unfinished batch that came over HTTP.
+
+        All are adopted, so that none seems abandoned.
+        """
         with self._database.reading() as db:
             served = [row for row in rows.read_live(db) if row.owner]
         for row in served:
@@ -225,7 +231,7 @@ def drive_served_batches(home: Path) -> None:
 
 
 def _detach(home: Path, batch: str) -> None:
-    # To outlive us, it must hold neither our terminal nor our pipes.
+    # To outlive this process, the child must hold neither its terminal nor its pipes.
     os.posix_spawn(
         sys.executable,
         *local.invocation(__name__, str(home), batch),

@@ -36,7 +36,7 @@ def trim(folder: Path, limit: float = math.inf, max_age: float = math.inf, *, dr
 
 
 def _files(folder: Path) -> list[tuple[float, int, str]]:
-    """The last use, the bytes on disk and the path of each. Others may be removing them too."""
+    """Each file's last use, size on disk and path. Other processes may be removing files meanwhile."""
     found = []
     with suppress(OSError), os.scandir(folder) as listing:
         for file in listing:

@@ -58,7 +58,7 @@ class Variant:
         return str(self.input) if isinstance(self.input, Path) else None
 
     def weight(self, index: int) -> Array:
-        """Reads the input again if need be; set `source` to None to let go of it."""
+        """A weight's value. The input is read again if `source` was set to None to free its memory."""
         if self.source is None:
             source = formats.read(self.input, self.dims)
             if encode(source.graph, labels=True) != self.document:
@@ -74,7 +74,7 @@ def read_variants(arguments: Sequence[Path], choices: DimChoices) -> list[Varian
 
 
 def find_variants(arguments: Sequence[Path], choices: DimChoices) -> list[Variant]:
-    """Files and folders alike. An input that cannot be read is a variant with an error."""
+    """The variants of these files and folders. An unreadable input is a variant with an error."""
     variants: list[Variant] = []
     found: dict[Path, list[Variant]] = {}
     for argument in arguments:
@@ -145,5 +145,5 @@ def bundle_paths(arguments: Sequence[Path], variants: Sequence[Variant], choices
 
 
 def _absolute(path: Path) -> Path:
-    """Without `..`, but with links left alone: the user's paths are the ones to mirror."""
+    """An absolute path without `..`. Links are not resolved, since bundles mirror the user's paths."""
     return Path(os.path.normpath(path.absolute()))

@@ -1,4 +1,7 @@
-"""Coming back to a batch. The farm never had the weights, so its entries must be matched to files again."""
+"""Saves which files a batch was submitted from, so that `farm fetch` can write its bundles later.
+
+The farm never has the weights, so the batch's entries must be matched to the files again.
+"""
 
 from __future__ import annotations
 
@@ -95,7 +98,7 @@ def match_by_graph(variants: Sequence[Variant], manifest: Manifest, report: Repo
 
 
 def as_submitted(manifest: Manifest, report: Report) -> list[Compiled]:
-    """With no file read, and so with no means to make bundles."""
+    """A batch's results from its manifest alone. No file is read, so they cannot make bundles."""
     found: dict[object, tuple[Variant, dict[str, Outcome]]] = {}
     for entry, outcome in zip(manifest.entries, report.outcomes, strict=True):
         key = entry.name, entry.graph, *entry.dims.items()
@@ -109,7 +112,7 @@ def _path(batch: str) -> Path:
 
 
 def _file_digest(path: Path) -> str:
-    """Empty for what cannot be read again, such as a pipe."""
+    """A file's hash, or "" for something that cannot be read twice, such as a pipe."""
     with suppress(OSError):
         if path.is_file():
             with path.open("rb") as file:

@@ -105,7 +105,7 @@ def submit(
 def wait(
     farm: Farm, batch: str, show: Callable[[Progress], None] | None = None, timeout: float = math.inf
 ) -> Progress:
-    """Says once each reason that holds the batch up."""
+    """Wait for a batch to end, and report once each reason that holds it up."""
     said: set[str] = set()
 
     def watch(progress: Progress) -> None:
@@ -119,7 +119,7 @@ def wait(
 
 
 def final_report(farm: Farm, ended: Progress) -> Report:
-    """In it, each entry has a plan or an error."""
+    """The report of a batch that has ended, in which each entry has a plan or an error."""
     report = farm.report(ended.batch)
     error = FarmError(f"batch {ended.batch} was cancelled") if ended.state == "cancelled" else _LOST
     outcomes = [x if x.plan or x.error else Outcome(x.kernels, error=error.fields()) for x in report.outcomes]
@@ -169,7 +169,7 @@ def request_for(variants: Sequence[Variant], targets: Sequence[str], cpu: str | 
 
 
 def match(variants: Sequence[Variant], targets: Sequence[str], report: Report) -> list[Compiled]:
-    """Share out the report on a request that this process made of these variants."""
+    """Divide a report among the variants that this process made the request from."""
     outcomes, host = iter(report.outcomes), target_named("host").name
 
     def outcome(variant: Variant) -> Outcome:

@@ -1,4 +1,4 @@
-"""Requests to a farm's service. Each is safe to repeat, so any that meets a passing fault is."""
+"""HTTP requests to a farm. Every request is idempotent, so transient errors are retried."""
 
 from __future__ import annotations
 

@@ -1,7 +1,11 @@
-"""What makes one kernel differ from another: the causes, without what follows from them.
+"""Finds the root causes of the difference between two kernels, and leaves out their consequences.
 
-The two are walked in step from their outputs. Casts and views are passed over, since another dtype or size
-adds and removes them.
+For example, take the mean of each row of a float32[8, 64], and of a float32[8, 96]. The kernels differ in the
+input's shape, and in the constant that scales the sum. That constant follows from the size, so only one
+difference is reported: the dimension at axis 1 of x0 is 64 here and 96 there.
+
+The two graphs are walked in step from their outputs. Casts and views are skipped, since a change of dtype or
+size adds and removes them. If the ops do not line up, only the arguments and the counts of ops are compared.
 """
 
 from __future__ import annotations
@@ -30,7 +34,10 @@ class _Alignment(NamedTuple):
 
 
 def differences(here: Graph, there: Graph, names: Sequence[str] = ()) -> list[Difference] | None:
-    """Of two kernels that are not the same. None if they are unrelated. `names` are of `here`'s inputs."""
+    """The differences between two distinct kernels, or None if they are unrelated.
+
+    `names` are the user's names for the inputs of `here`.
+    """
     if len(here.outputs) != len(there.outputs):
         return None
     places = {node: f"x{n}" for n, node in enumerate(here.inputs)}
@@ -85,7 +92,7 @@ def _is_passed_over(node: Node) -> bool:
 
 
 def _sort_keys(graph: Graph) -> dict[Node, tuple[int, str]]:
-    """An order for outputs that, unlike the canonical one, does not depend on sizes or constants."""
+    """Sort keys for outputs that, unlike the canonical order, do not depend on sizes or constants."""
     keys = dict.fromkeys(graph.parameters, (0, ""))
     for node in graph.nodes:
         below = [keys[x] for x in node.inputs]
@@ -131,7 +138,7 @@ def _dtypes(pairs: Iterable[_Pair], places: Mapping[Node, str]) -> Iterator[Diff
 
 
 def _size_text(dim: Dim) -> str:
-    """As `--dim` takes it."""
+    """A size, written as `--dim` takes it."""
     if isinstance(dim, int):
         return str(dim)
     low, high = dim.bounds
@@ -179,7 +186,7 @@ def _rounds_to(value: float, through: DType, constant: ops.Constant) -> bool:
 
 
 def _attributes(pairs: Iterable[_Pair], *, is_resized: bool) -> Iterator[Difference]:
-    """If the inputs' sizes differ, attributes that depend on sizes are taken to follow."""
+    """The attributes that differ. If `is_resized`, those that depend on sizes are left out."""
     for a, b in pairs:
         if isinstance(a.op, Parameter | ops.Constant | ops.Cast):
             continue

@@ -19,7 +19,7 @@ def read_builds(db: Connection, compiler: str, kernel: str) -> list[Build]:
 
 
 def find(db: Connection, compiler: str, cpu: str, kernel: str, target: str) -> Finding:
-    """Its state, with no comparison."""
+    """A kernel's state in the cache, without a comparison to other kernels."""
     verdict = choose(db, compiler, cpu, {(kernel, target)}).verdicts.get((kernel, target))
     for build in read_builds(db, compiler, kernel):
         if verdict and (build.target, build.compiler, build.schedule) == (target, compiler, verdict.schedule):

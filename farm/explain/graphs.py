@@ -41,7 +41,7 @@ class _Split:
 
 
 def explain_graph(database: Database, compiler: str, request: Request) -> Explanation:
-    """Of the first entry: against the second if there is one, and else against the cache."""
+    """Explain the first entry, against the second if there is one, and otherwise against the cache."""
     if len(request.entries) not in (1, 2):
         raise Unexplainable(f"an explanation takes one or two entries, not {len(request.entries):,}")
     split, *others = (_split(request, entry) for entry in request.entries)

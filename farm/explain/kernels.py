@@ -27,7 +27,7 @@ def explain_kernel(
     view: View | None = None,
     against: str | None = None,
 ) -> KernelDetails:
-    """Of the one kernel whose hash starts with `prefix`. A view is of the schedule served to `cpu`."""
+    """Explain the kernel whose hash starts with `prefix`. A view shows the schedule served to `cpu`."""
     if target not in TARGETS:
         raise Unexplainable(f'unknown target "{target}"; this farm builds for {", ".join(TARGETS)}')
     with database.reading() as db:
@@ -60,7 +60,7 @@ def _only_match(db: Connection, prefix: str) -> tuple[str, bytes]:
 def _text(document: bytes, view: View, finding: Finding) -> str:
     from farm.explain.views import render
 
-    # LLVM can abort its process, so here it only repeats what a worker has lived through.
+    # LLVM can abort its process, so it only gets code that a worker has already built.
     if view != "json" and finding.state not in ("cached", "failed verification"):
         problem = f"the farm's compiler has no artifact of {finding.kernel} for {finding.target}"
         raise Unexplainable(problem, hint="submit its input, or name another target")

@@ -1,4 +1,12 @@
-"""The search for the kernel that a miss came closest to."""
+"""Finds the cached kernel that is nearest to one that missed.
+
+For example, a MatMul of float32[8, 64] misses. The cache has that MatMul for float32[16, 64] on this target,
+and for float16[16, 64] on another. The first is nearest: it has one difference, and the second has three.
+
+The first candidates are the kernel's own artifacts for other targets and compilers, and the kernels of its
+family, which have the same computing ops. If none is related, the most recently used kernels are tried. The
+candidate with the fewest differences wins, and one with the same structure beats any with another.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +41,7 @@ class Candidate(NamedTuple):
 
 class Comparer:
     def __init__(self, db: Connection, compiler: str, siblings: Collection[str] = ()) -> None:
-        """`siblings` are the kernels of one graph. They may be alike, but none took another's place."""
+        """`siblings` are the kernels of one graph, which are never offered as each other's nearest."""
         self._db, self._compiler, self._siblings = db, compiler, siblings
         self._graph = lru_cache(4 * MAX_CANDIDATES)(lambda document: decode(document)[0])
         self._uses = lru_cache(self._read_uses)
@@ -41,7 +49,7 @@ class Comparer:
         self._differences = lru_cache(2 * MAX_CANDIDATES)(differences)  # a kernel may have many artifacts
 
     def in_cache(self, finding: Finding, document: bytes | None, names: Sequence[str] = ()) -> Finding:
-        """Among the artifacts that were there when it missed. The runner has no document."""
+        """Add the nearest kernel that was cached at the time of the miss. The runner has no `document`."""
         if finding.state not in ("cached", "absent", "queued"):
             return finding  # which says why it is a miss
         builds = provenance.read_builds(self._db, finding.kernel)
@@ -60,14 +68,13 @@ class Comparer:
         )
 
     def _read_uses(self, family: str | None) -> list[Record]:
-        """The sound artifacts that are searched, of one family or of any. The last used come first."""
+        """The artifacts to search, of one family or of any, without failed ones. The last used come first."""
         if family is None:
             rows = provenance.read_last_used(self._db, MAX_SEARCHED)
         else:
             rows = provenance.read_family(self._db, family, MAX_SEARCHED)
-            rows += (
-                x for x in self._uses(None) if x.family == family
-            )  # which a large family's may leave out
+            # In a large family, that limit may leave out the recently used kernels.
+            rows += (x for x in self._uses(None) if x.family == family)
         sound = (x for x in rows if x.passed is not False)
         return sorted(sound, key=attrgetter("used_at", "kernel", "target", "compiler"), reverse=True)
 
@@ -86,7 +93,7 @@ class Comparer:
         document: bytes,
         names: Sequence[str],
     ) -> Finding:
-        """Among another graph's kernels, searched as the cache is."""
+        """Add the nearest of another graph's kernels, which are searched in the same way as the cache."""
         relatives = families.get(summarise(document).family, ())
         same = [x for x in relatives if x.kernel == finding.kernel]
         found = self.among(same or relatives[:MAX_CANDIDATES], finding, document, names)
@@ -96,7 +103,7 @@ class Comparer:
     def among(
         self, candidates: Iterable[Candidate], finding: Finding, document: bytes, names: Sequence[str] = ()
     ) -> Finding:
-        """The first of those that are nearest."""
+        """Add the nearest candidate to the finding. The first wins a tie."""
         compared = []
         for other in dict.fromkeys(candidates):
             found: list[Difference] | None = []

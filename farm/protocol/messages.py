@@ -190,10 +190,10 @@ class Farm(Protocol):
         """Return once the batch has ended, or the time is up."""
 
     def cancel(self, batch: str) -> Progress:
-        """A batch that has ended stays as it is."""
+        """Cancel a batch. One that has ended stays as it is."""
 
     def release(self, batch: str) -> None:
-        """We have what we want of a batch that has ended, so its artifacts may leave the cache."""
+        """Say that a finished batch's result has been fetched, so that its artifacts may be evicted."""
 
     def status(self, batch: str | None) -> list[Progress]:
         """One batch with its errors, or the latest batches."""
@@ -205,18 +205,18 @@ class Farm(Protocol):
         """What there is for a batch, under its own fingerprints."""
 
     def resolve(self, request: Request) -> Report:
-        """What is there already. Builds nothing."""
+        """Report what the cache already has for a request, without building anything."""
 
     def explain(self, request: Request) -> Explanation:
-        """Of the first entry: against the second if there is one, and else against the cache."""
+        """Explain the first entry, against the second if there is one, and otherwise against the cache."""
 
     def explain_kernel(
         self, key: str, target: str, cpu: str, view: View | None, against: str | None
     ) -> KernelDetails:
-        """`key` and `against` are hashes, or their first digits."""
+        """Explain one kernel. `key` and `against` are hashes, or prefixes of hashes."""
 
     def find(self, keys: Collection[ArtifactKey], cpu: str = ANY_CPU) -> Listing:
-        """The best for a CPU model, under the farm's present compiler."""
+        """List the best artifacts for a CPU model, under the farm's present compiler."""
 
     def download(self, listing: Listing) -> dict[ArtifactKey, bytes]:
         """Code that matches its digest. Leaves out any that the farm has since lost, or found damaged."""

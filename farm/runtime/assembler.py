@@ -1,4 +1,18 @@
-"""Translates a routine into the runner's code, which works out every size and address as it goes."""
+"""Translates a plan's routine into code for the runner, a register machine that computes sizes at run time.
+
+Each symbol, constant and address has a register. For a routine with one arena slot of `4*s0` bytes, and one
+launch of a kernel from input 0 to that slot, the code is in effect:
+
+    size = 4*s0, rounded up to the alignment
+    RESERVE arena, arena_size, size   stops for Python to grow the arena, if it is too small
+    ADD     a0, input0, 0             a launch's operands go in consecutive registers
+    ADD     a1, arena, 0              the slot's offset
+    ADD     a2, s0, 0
+    LAUNCH  kernel, a0, a2            its buffers start at a0, and its dims at a2
+    RETURN
+
+Constants are the registers' initial values, so fixed sizes cost no arithmetic.
+"""
 
 from __future__ import annotations
 
@@ -54,7 +68,10 @@ def too_large() -> FarmError:
 
 
 class Assembly:
-    """`code`, the values that its `registers` start with, and the `origins` of the code that can fail."""
+    """An assembled routine: its `code`, and the initial values of its `registers`.
+
+    `origins` maps each instruction that can fail to the plan's instruction, for error messages.
+    """
 
     def __init__(
         self,
@@ -143,7 +160,7 @@ class Assembly:
                 assert_never(instruction)
 
     def _move(self, sources: Mapping[int, int]) -> None:
-        """Set these registers from those, all at once."""
+        """Emit a parallel move: each key's register gets the old value of its source register."""
         saved = {register: self._apply(Opcode.MAXIMUM, x, x) for register, x in sources.items()}
         for register, source in saved.items():
             self._emit(Opcode.ADD, register, source, self._zero)

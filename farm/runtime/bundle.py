@@ -52,13 +52,13 @@ class Bundle:
     requires: tuple[str, ...] = ()  # features of `FORMAT`
 
     def write(self, path: str | os.PathLike[str]) -> None:
-        """All or nothing. An old file is replaced, not changed, so programs loaded from it run on."""
+        """Write the bundle atomically. An old file is replaced, so programs loaded from it keep running."""
         with accessing(path, "write", "bundle"), replacing(path) as file:
             file.writelines(_encode(self))
 
     @staticmethod
     def read(path: str | os.PathLike[str]) -> Bundle:
-        """Checks every byte. The weights are mapped, so processes share them."""
+        """Read a bundle and check every byte. The weights are memory-mapped, so processes share them."""
         with accessing(path, "read", "bundle"), Path(path).open("rb") as file:
             if not (start := file.read(len(_MAGIC))):
                 raise FarmError("the file is empty", hint=_REMAKE)
@@ -92,7 +92,7 @@ class _Header(msgspec.Struct, omit_defaults=True):
 
 
 def is_bundle(path: Path) -> bool:
-    """By its name, so that a damaged one is reported as a bundle, or else by its first bytes."""
+    """Whether a file is a bundle, by its name (so that a damaged one counts) or else by its first bytes."""
     with suppress(OSError), path.open("rb") as file:
         if file.read(len(_MAGIC)) == _MAGIC:
             return True

@@ -69,7 +69,10 @@ class Workspace:
         )
 
     def run(self, arguments: list[Any]) -> None:
-        """Takes the symbols' values, then the inputs' and outputs' addresses. Not reusable if it raises."""
+        """Run the routine. `arguments` are the symbols' values, and then the inputs' and outputs' addresses.
+
+        The workspace cannot be reused if this raises.
+        """
         runner, frame, registers = self._executable.runner, self._frame, self._registers
         registers[ARGUMENTS : ARGUMENTS + len(arguments)] = arguments
         frame.pool = runner.pool(self._threads)

@@ -17,7 +17,7 @@ _HINTS = {errno.ENOSPC: _NO_ROOM, errno.EDQUOT: _NO_ROOM, errno.EROFS: "write it
 
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """An old file is replaced, not changed, and only once the new one is complete."""
+    """Open a temporary file that atomically replaces `path` once it is complete."""
     if Path(path).exists() and not Path(path).is_file():
         raise FileExistsError(errno.EEXIST, "something other than a file has that name")
     real = Path(os.path.realpath(path))

@@ -11,7 +11,7 @@ ArtifactKey = tuple[str, str]  # a kernel's hash and a target
 
 
 def runners(*targets: str) -> list[ArtifactKey]:
-    """A GPU has none: the runtime launches its kernels."""
+    """The keys of these targets' runners. A GPU has none, since Python launches its kernels."""
     return [(RUNNER, target) for target in dict.fromkeys(targets) if not target_named(target).is_gpu]
 
 

@@ -28,7 +28,7 @@ def aligned(size: int, alignment: int = ALIGNMENT) -> int:
 
 
 def address(array: Array) -> int:
-    """`array.ctypes.data`, several times sooner: that would be most of a small program's run."""
+    """A faster `array.ctypes.data`, which would otherwise take most of a small program's run."""
     return _pointer_at(id(array) + _DATA_OFFSET).value
 
 
@@ -63,7 +63,7 @@ def copied(array: Array) -> Array:
 
 
 class Recycler:
-    """Gives arrays to keep, reusing the memory of those that were dropped. For one thread at a time.
+    """Allocates output arrays, and reuses the memory of those that were dropped. It is not thread-safe.
 
     Faulting fresh pages in takes longer than most kernels take to fill them.
     """

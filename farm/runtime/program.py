@@ -37,7 +37,7 @@ class Program:
         self._bundle = bundle
         self._threads = thread_count(threads)
         self._interface = Interface(bundle.plan, bundle.signature)
-        # A run takes one out and puts it back. Both steps are atomic, so there is no lock for a fork to copy.
+        # A run pops a workspace and puts it back. Both steps are atomic, so a fork has no lock to copy.
         self._idle: list[tuple[Workspace | GpuWorkspace, list[Recycler]]] = []
         self._uploading = threading.Lock()  # a GPU may have no room for the weights twice
 
@@ -95,7 +95,7 @@ class Program:
 
     @cached_property
     def _target(self) -> Target:
-        """Chosen when first needed, since a program for another machine can still be saved."""
+        """The target, chosen on first use, so that a program for another machine can still be saved."""
         return _choose_target(self._bundle.code)
 
     def _take_workspace(self) -> tuple[Workspace | GpuWorkspace, list[Recycler]]:

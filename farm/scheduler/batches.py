@@ -46,9 +46,9 @@ def create(
     driver: str | None = None,
     owner: str | None = None,
 ) -> Manifest:
-    """Gives what the request asks for, but does nothing to a batch that exists.
+    """Store a batch unless it exists already, and return the request's manifest.
 
-    Without a `driver`, it is left to the schedulers.
+    Without a `driver`, the batch is left to the schedulers.
     """
     documents, manifest = unpack(request)
     row = {"id": batch, "host": request.host, "verify": request.verify, "driver": driver, "owner": owner}
@@ -62,14 +62,14 @@ def create(
 
 
 def cancel(database: Database, batch: str) -> None:
-    """Its jobs go on only if they are running already, or another batch needs them."""
+    """Cancel a batch. Its jobs go on only if they are running already, or another batch needs them."""
     with database.writing() as db:
         batches.read(db, batch)
         batches.cancel(db, batch)
 
 
 def release(database: Database, batch: str) -> None:
-    """Its result has been collected, so its artifacts may leave the cache."""
+    """Record that a client has fetched the batch's result, so that its artifacts may be evicted."""
     with database.writing() as db:
         batches.release(db, batch)
 
@@ -81,7 +81,7 @@ def owner(database: Database, batch: str) -> str | None:
 
 
 def pending_entries(database: Database) -> int:
-    """Of all the unfinished batches."""
+    """The number of unfinished entries in all the live batches."""
     with database.reading() as db:
         return batches.count_pending(db)
 
@@ -93,7 +93,7 @@ def advance(
     window: int = WINDOW,
     served: Collection[str] = (),
 ) -> bool:
-    """Finish, or queue jobs for, each entry that waits for none. Says whether the batch has finished.
+    """Finish, or queue jobs for, each entry that is not waiting for a job. Return whether the batch is done.
 
     `verifiable` are the targets that some worker can run, and `served` the queues that have a worker.
     """
@@ -220,7 +220,7 @@ def _error(resolution: Resolution, failed: Mapping[Job, FarmError]) -> FarmError
 
 
 def report(database: Database, batch: str) -> Report:
-    """Resolved afresh, so that an artifact that has since failed verification is not handed out."""
+    """A batch's report. It is resolved again, so that no artifact that has since failed is served."""
     with database.reading() as db:
         row, entries = batches.read(db, batch), batches.read_entries(db, batch)
         with located(source=f"batch {batch}"):
@@ -262,7 +262,7 @@ def status(database: Database, batch: str | None) -> list[Progress]:
 
 
 def label(entry: batches.Record) -> str:
-    """Such as `model.onnx [batch=1 seq=1:512]`."""
+    """An entry's name in messages, such as `model.onnx [batch=1 seq=1:512]`."""
     dims = (
         f"{name}={x}" if isinstance(x, int) else f"{name}={x[0]}:{x[1]}" for name, x in entry.dims.items()
     )

@@ -39,7 +39,7 @@ log = logging.getLogger(__name__)
 
 
 def run_scheduler(database_url: str, broker_url: str) -> None:
-    """Until SIGTERM or SIGINT."""
+    """Run a scheduler until SIGTERM or SIGINT."""
     stop = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stop.set())
@@ -66,7 +66,10 @@ def _keep_collecting(database: Database, limit: int, stop: threading.Event) -> N
 
 
 def is_stranded(stamp: Fingerprints, ours: Fingerprints, served: Collection[str]) -> bool:
-    """Whether a batch would fare better with our stamp. Two schedulers never both think so of each other."""
+    """Whether a batch should restart under our fingerprints, because nobody serves its own (`stamp`).
+
+    The test is asymmetric, so two schedulers never take a batch back and forth.
+    """
 
     def has_workers(fingerprints: Fingerprints) -> bool:
         return all(queue in served for queue in fingerprints.queues([Kind.GENERATE, Kind.BUILD]))
@@ -91,12 +94,12 @@ class _Scheduler:
         self._threads.shutdown(cancel_futures=True)
 
     def serve(self, stop: threading.Event) -> None:
-        """Until it is told to stop, or loses the database."""
+        """Schedule until `stop` is set or the database becomes unreachable."""
         self._database.check()
         with self._database.writing() as db:
-            # If the database was away, nobody could renew a lease. Those who live soon will.
+            # No lease could be renewed during a database outage, so give live workers time to renew.
             workers.extend_leases(db, 2 * heartbeat_seconds())
-        # We have not been watching, so any of these may have been served a moment ago.
+        # Assume that each verify queue had a worker a moment ago, since this scheduler was not watching.
         verifying = self._fingerprints.queues([Kind.VERIFY], TARGETS)
         self._last_served |= dict.fromkeys(verifying, time.monotonic())
         with leased(self._database, self._member), self._database.listening() as wait_for_news:
@@ -105,7 +108,7 @@ class _Scheduler:
                 wait_for_news(self._round())
 
     def _round(self) -> float:
-        """Gives the seconds until the next is needed, if no news comes."""
+        """Run one scheduling round, and return the seconds to sleep unless a notification comes."""
         with self._database.reading() as db:
             live, staffing = batch_rows.read_live(db), workers.staffing(db)
         now = time.monotonic()
@@ -127,7 +130,7 @@ class _Scheduler:
         return 0 if taken else _SLICE_SECONDS / 2 if slow or late else _IDLE_SECONDS
 
     def _take(self, free: Sequence[batch_rows.Record]) -> bool:
-        """Says whether we got any."""
+        """Try to take these batches, and return whether any was taken."""
         if not free:
             return False
         with self._database.writing() as db:

@@ -1,7 +1,11 @@
-"""Telling workers of queued jobs.
+"""Sends workers the messages that tell them of queued jobs.
 
-Jobs wait in the database, and each queue holds only enough messages to keep its workers fed. So a new batch
-waits behind little, and sending a job again, in case its message was lost, can never flood the broker.
+Jobs wait in the database, and each queue holds only enough messages to keep its workers busy. So a new batch
+waits behind little, and resending a job whose message may be lost can never flood the broker.
+
+For example, an empty queue with two workers has room for four messages. Batch A has 1,000 jobs due and 100
+under way, and batch B has 4 due and none under way. B gets the first two messages, of two jobs each so that
+both workers share them, and A gets the other two, of `CHUNK` jobs each.
 """
 
 from __future__ import annotations

@@ -46,7 +46,7 @@ def list_artifacts(db: Connection, compiler: str, cpu: str, keys: Collection[Key
 
 
 def note_use(database: Database, listing: Listing) -> None:
-    """A lookup's hits are as recently used as a batch's. On a read-only cache they stay as they are."""
+    """Update the last-use time of a lookup's hits, unless the cache is read-only."""
     with database.reading() as db:
         stale = cache.unused_for(db, listing.compiler, listing.schedules, _FRESH_SECONDS)
     if stale:
@@ -62,7 +62,7 @@ def listing_of(compiler: str, verdicts: Mapping[ArtifactKey, Verdict]) -> Listin
 
 
 def read_code(db: Connection, listing: Listing) -> dict[ArtifactKey, bytes]:
-    """Without any artifact that turns out to be damaged."""
+    """The code of a listing's artifacts, leaving out any that is damaged."""
     chosen = listing.schedules
     return cache.read_code(db, listing.compiler, chosen.keys(), chosen)
 

@@ -1,4 +1,4 @@
-"""What a batch was asked for: enough to know a repeated submission, and to match files to its entries."""
+"""A manifest is a request without its graphs. It identifies a repeat, and matches files to entries."""
 
 from __future__ import annotations
 

@@ -14,8 +14,8 @@ from farm.scheduler.resolve import Resolution
 
 
 class MissingDocuments(NamedTuple):
-    entries: set[int]  # that cannot go on yet, by position
-    plans: set[int]  # those of them that lack a scope's graph
+    entries: set[int]  # the positions of the entries that lack a document
+    plans: set[int]  # the positions of those that lack a scope's graph, and must be planned again
     kernels: set[str]
 
 

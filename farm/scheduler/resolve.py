@@ -1,4 +1,15 @@
-"""From entries to plans, kernels and artifacts, in bulk: what exists, and which jobs would make the rest."""
+"""Finds what the cache has for a batch's entries, and which jobs would make the rest.
+
+An entry leads from a graph to a plan, from the plan's scopes to kernels, and from those to artifacts. Each
+step is read for all entries at once. For a plan with scopes A and B, of which only A has been seen before:
+
+    the cache has                   the entry lacks
+    the plan, and A's kernel        generate B
+    both kernels, and A's artifact  build B's kernel (and the target's runner, if it is new)
+    every artifact                  verify those with no verdict, if the batch asks for that
+
+An entry that lacks nothing is complete, and has a linked plan, which names kernels instead of scopes.
+"""
 
 from __future__ import annotations
 
@@ -66,7 +77,10 @@ class Resolution:
 
 
 class Resolver:
-    """Only reads the database. What that lacks can be made in memory, and then counts as found."""
+    """Resolves entries without writing to the database.
+
+    `plan` and `generate` make missing results in memory, and later calls to `resolve` treat those as found.
+    """
 
     def __init__(
         self,
@@ -77,7 +91,7 @@ class Resolver:
         *,
         verify: bool = False,
     ) -> None:
-        """Tuned schedules are checked on any `verifiable` target, and with `verify` so is all the rest."""
+        """On `verifiable` targets, tuned artifacts are always verified, and the others if `verify`."""
         self._fingerprints = fingerprints
         self._host = host
         self._cpu = cpu
@@ -158,7 +172,7 @@ class Resolver:
         return plans, scopes
 
     def generate(self, scopes: Mapping[str, bytes]) -> None:
-        """A scope that cannot be generated stays missing."""
+        """Generate these scopes' kernels in memory. A scope that fails stays missing."""
         for scope, document in scopes.items():
             from farm.workers.generate import generate
 
@@ -167,7 +181,7 @@ class Resolver:
                 self._scopes[scope] = digest(kernel), binding
 
     def report(self, resolutions: Sequence[Resolution], built: Collection[ArtifactKey] = ()) -> Report:
-        """`resolutions` are those of the latest `resolve`."""
+        """The report on `resolutions`, which must come from the latest call to `resolve`."""
         kernels = {key for found in resolutions for key in found.kernels}
         verdicts = self.choice.verdicts
         usable = {key for key in kernels if key in verdicts and verdicts[key].passed is not False}
@@ -215,7 +229,10 @@ def count_calls(resolutions: Iterable[Resolution]) -> Counter[ArtifactKey]:
 
 
 def look_up(database: Database, fingerprints: Fingerprints, request: Request) -> Report:
-    """Plans and kernels that the database lacks are made in memory, so that a renamed graph still hits."""
+    """Report what the cache has for a request, without building anything.
+
+    Plans and kernels that the database lacks are made in memory, so that a renamed graph still hits.
+    """
     documents, manifest = unpack(request)
     wanted = [Wanted(x.graph, x.one_scope, x.target) for x in manifest.entries]
     resolver = Resolver(fingerprints, request.host, request.cpu)
@@ -233,7 +250,7 @@ def look_up(database: Database, fingerprints: Fingerprints, request: Request) ->
 
 
 def blame(error: FarmError, job: Job, nodes: Sequence[str]) -> FarmError:
-    """A job's error in the terms of one entry: jobs are shared, so they know nobody's names."""
+    """Add one entry's node names to a job's error. Jobs are shared, so they know no user's names."""
     names = [f'"{name}"' for name in nodes[:_NODES_SHOWN]]
     more = f" and {len(nodes) - len(names)} more" if len(nodes) > len(names) else ""
     place = f"node{'s' * (len(nodes) > 1)} {', '.join(names)}{more}" if names else None

@@ -1,4 +1,4 @@
-"""Taking and advancing batches, so that one which breaks or kills its scheduler fails, and fails alone."""
+"""Limits the attempts on a batch, so that one which crashes its scheduler fails without harming others."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from farm.models.queue import batches as batch_rows
 from farm.models.storage.database import Database, DatabaseUnavailable
 from farm.scheduler import batches
 
-MAX_BATCH_ATTEMPTS = 5  # takes and failures in a row, before a batch is given up
-_SUSPECT_ATTEMPTS = 2  # after so many, it may be what kills schedulers
+MAX_BATCH_ATTEMPTS = 5  # consecutive takeovers and failures before a batch is given up
+_SUSPECT_ATTEMPTS = 2  # after this many, the batch is suspected of crashing schedulers
 _TAKEN_AT_ONCE = 32  # so that another scheduler has its chance at the rest
 RETRY_SECONDS = 1.0
 
@@ -21,7 +21,10 @@ log = logging.getLogger(__name__)
 
 
 def to_take(live: Sequence[batch_rows.Record], scheduler: str) -> list[batch_rows.Record]:
-    """A scheduler holds one suspect at a time, so that a batch which kills it is given up alone."""
+    """The batches that a scheduler should try to take.
+
+    It holds at most one suspect batch, so that a crash counts against only that suspect.
+    """
     free = [batch for batch in live if not batch.is_taken and batch.scheduler != scheduler]
     holds_suspect = any(batch.scheduler == scheduler and batch.tries > _SUSPECT_ATTEMPTS for batch in live)
     suspects = [] if holds_suspect else [batch for batch in free if batch.tries >= _SUSPECT_ATTEMPTS]
@@ -35,7 +38,7 @@ def try_advancing(
     window: int,
     served: Collection[str] = (),
 ) -> None:
-    """Whatever is wrong with one batch, the others go on."""
+    """Advance a batch. An error is logged and counted against the batch, and is not raised."""
     try:
         if batch.tries > MAX_BATCH_ATTEMPTS:
             _give_up(database, batch)

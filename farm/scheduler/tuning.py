@@ -82,9 +82,10 @@ def outdated(batch: batches.Record, choice: Choice, served: Collection[str]) -> 
 def share(
     budget: float, costs: Mapping[ArtifactKey, float], exhausted: Mapping[ArtifactKey, float]
 ) -> dict[ArtifactKey, float]:
-    """Seconds in proportion to cost, for as many of the costliest as can have a useful amount.
+    """Divide the budget in proportion to cost, among as many of the costliest kernels as get a useful share.
 
-    A search that is `exhausted`, after so many seconds, leaves the rest of its share to the others.
+    `exhausted` has the seconds spent by searches that ran out of candidates. The rest of their shares goes to
+    the others.
     """
     ranked = sorted(costs, key=lambda key: (-costs[key], key))
     while ranked:
@@ -110,6 +111,6 @@ def _search(batch: batches.Record, key: ArtifactKey) -> Job:
 
 
 def _estimate(kernel: bytes) -> float:
-    """In proportion to its time, and never 0."""
+    """A positive estimate of a kernel's run time, in arbitrary units."""
     graph, _ = document.decode(kernel)
     return max(typical(cost.flops(graph)) / _FLOPS_PER_BYTE, typical(cost.traffic(graph)), 1)

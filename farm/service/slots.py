@@ -1,4 +1,4 @@
-"""Slots for each costly kind of request, so that none starves another of memory, threads or connections."""
+"""Concurrency limits for each costly kind of request, so that none starves the others."""
 
 from collections.abc import AsyncIterator
 

@@ -35,7 +35,7 @@ def check_limit(count: int, limit: int, what: str, hint: str = "send it in parts
 
 
 async def read_body(request: Request, limit: int = MAX_BODY_BYTES) -> bytearray:
-    """Call it only once the sender is known to be allowed. One that stalls may hold a slot, so is refused."""
+    """Read a request's body, once its sender is authorised. A stalled sender is refused, to free its slot."""
     check_limit(int(request.headers.get("content-length", 0)), limit, "bytes in the request")
     body = bytearray()
     deadline = asyncio.get_running_loop().time() + BODY_SECONDS

@@ -29,7 +29,7 @@ from farm.runtime.keys import ArtifactKey
 from farm.runtime.plan import read_plan
 
 DEFAULT_SCHEDULE = ""
-DOCUMENTS = "documents"  # the turn that keeps gc from a graph or a kernel that a writer has found present
+DOCUMENTS = "documents"  # the advisory lock that keeps gc from a document that a writer has found present
 
 PlanKey = tuple[str, bool]  # a graph's hash, and whether it is one scope
 Chosen = Mapping[ArtifactKey, str]  # schedules; an artifact that has none here has the default
@@ -98,7 +98,7 @@ def _read_documents(db: Connection, table: Table, hashes: Iterable[str]) -> dict
 
 
 def add_plans(db: Connection, planner: str, made: Mapping[PlanKey, bytes]) -> None:
-    """Commit them with the documents of their scopes."""
+    """Store plans. The caller must store their scopes' documents in the same transaction."""
     rows = ({"graph": graph, "one_scope": one, "plan": plan} for (graph, one), plan in made.items())
     insert_missing(db, plans, rows, planner=planner)
     decoded = ((graph, read_plan(plan)) for (graph, _), plan in made.items())
@@ -133,7 +133,7 @@ def forget_sources(db: Connection, planner: str, graphs: Iterable[str], kernels:
 
 
 def add_artifacts(db: Connection, compiler: str, builder: str, made: Mapping[ArtifactKey, Built]) -> None:
-    """With the default schedule."""
+    """Store artifacts that were built with the default schedule."""
     _add_artifacts(db, compiler, builder, made, schedule=DEFAULT_SCHEDULE)
 
 
@@ -154,7 +154,7 @@ def _add_artifacts(
 
 
 def insert_artifacts(db: Connection, rows: Iterable[Mapping[str, Any]], **common: object) -> int:
-    """The only way in, so that the totals stay right. Gives how many were new."""
+    """Insert artifacts and return how many were new. Every insert comes here, to keep the totals right."""
     ordered = sorted(rows, key=lambda row: (row["kernel"], row["target"]))
     if not ordered:
         return 0
@@ -166,7 +166,11 @@ def insert_artifacts(db: Connection, rows: Iterable[Mapping[str, Any]], **common
 
 
 def delete_artifacts(db: Connection, *conditions: ColumnElement[bool]) -> int:
-    """The only way out. Take the turn "jobs" first, so that no batch is promised one as it goes."""
+    """Delete artifacts and return how many. Every delete comes here, to keep the totals right.
+
+    The caller must hold the advisory lock "jobs", so that no batch is promised an artifact that is being
+    deleted.
+    """
     columns = artifacts.c["kernel", "target", "compiler", "schedule", "size"]
     rows = db.execute(artifacts.delete().where(*conditions).returning(*columns)).all()
     evictions.note(db, ((x.kernel, x.target, x.compiler) for x in rows if x.schedule == DEFAULT_SCHEDULE))
@@ -176,7 +180,7 @@ def delete_artifacts(db: Connection, *conditions: ColumnElement[bool]) -> int:
 
 
 def remove_damaged(db: Connection, found: Iterable[checksums.Damage]) -> None:
-    """Unless somebody has made it again since."""
+    """Delete damaged rows, except those that have been made again since they were found."""
     for table, key in sorted(found, key=str):
         this = checksums.at(table, key)
         row = db.execute(select(table).where(*this).with_for_update()).first()
@@ -191,7 +195,7 @@ def remove_damaged(db: Connection, found: Iterable[checksums.Damage]) -> None:
 def read_verdicts(
     db: Connection, compiler: str, keys: Iterable[ArtifactKey], chosen: Chosen = _DEFAULTS
 ) -> dict[ArtifactKey, Verdict]:
-    """Of the artifacts that exist, and match their seals."""
+    """The verdicts of the artifacts that exist and match their row checksums."""
     found = (
         row
         for these in _artifacts_at(compiler, keys, chosen)
@@ -202,14 +206,17 @@ def read_verdicts(
 
 
 def add_verdicts(db: Connection, compiler: str, faults: Mapping[ArtifactKey, str | None]) -> None:
-    """An artifact with no fault has passed."""
+    """Store the results of verification. A fault of None means that the artifact passed."""
     for key, fault in sorted(faults.items()):
         stored = compilers.fingerprint(compiler, key[1])
         set_verdict(db, (*key, stored, DEFAULT_SCHEDULE), fault is None, fault)
 
 
 def set_verdict(db: Connection, key: tuple[str, ...], passed: bool, fault: str | None) -> None:
-    """One that has failed stays failed. A damaged row gets none, or its new seal would hide the damage."""
+    """Store a verdict.
+
+    A failure is final. A damaged row is skipped, as a new checksum would hide the damage.
+    """
     this = checksums.at(artifacts, key)
     found = db.execute(_WITHOUT_CODE.where(*this).with_for_update()).all()
     for row in checksums.whole(db, artifacts, found, checksums.matches_checksum):
@@ -224,7 +231,7 @@ def set_verdict(db: Connection, key: tuple[str, ...], passed: bool, fault: str |
 def read_code(
     db: Connection, compiler: str, keys: Iterable[ArtifactKey], chosen: Chosen = _DEFAULTS
 ) -> dict[ArtifactKey, bytes]:
-    """The only way to an artifact's bytes: it leaves out any that is damaged or has failed verification."""
+    """Read artifacts' code, leaving out any that is damaged or has failed verification."""
     queries = (select(artifacts).where(these) for these in _artifacts_at(compiler, keys, chosen))
     rows = checksums.whole(db, artifacts, (row for query in queries for row in db.execute(query)))
     return {(row.kernel, row.target): row.code for row in rows if row.passed is not False}
@@ -233,7 +240,7 @@ def read_code(
 def mark_used(
     db: Connection, compiler: str, keys: Iterable[ArtifactKey], chosen: Chosen = _DEFAULTS
 ) -> set[ArtifactKey]:
-    """Gives those that are still there."""
+    """Update the artifacts' last-use time, and return those that still exist."""
     used = artifacts.update().values(used_at=now(db)).returning(artifacts.c.kernel, artifacts.c.target)
     rows = (row for these in _artifacts_at(compiler, keys, chosen) for row in db.execute(used.where(these)))
     return {(kernel, target) for kernel, target in rows}
@@ -248,7 +255,7 @@ def unused_for(db: Connection, compiler: str, chosen: Chosen, seconds: float) ->
 
 
 def mark_seen(db: Connection, compiler: str, keys: Iterable[ArtifactKey], chosen: Chosen) -> None:
-    """As `mark_used`, but it passes over any that another writer holds, and so needs no turn."""
+    """Like `mark_used`, but skips rows that another writer has locked, and so needs no advisory lock."""
     for these in _artifacts_at(compiler, keys, chosen):
         db.execute(artifacts.update().where(unlocked(artifacts, these)).values(used_at=now(db)))
 
@@ -256,7 +263,7 @@ def mark_seen(db: Connection, compiler: str, keys: Iterable[ArtifactKey], chosen
 def drop_artifacts(
     db: Connection, compiler: str, keys: Iterable[ArtifactKey], chosen: Chosen = _DEFAULTS
 ) -> None:
-    """Failed verdicts are spared, or the same faulty code would be built again and served."""
+    """Delete artifacts, except failed ones: the same faulty code would be built again and served."""
     for these in _artifacts_at(compiler, keys, chosen):
         delete_artifacts(db, these, artifacts.c.passed.is_not(False))
 

@@ -1,4 +1,4 @@
-"""Telling a whole row of the cache from a damaged one. What is damaged counts as missing, and is removed."""
+"""Detects damaged rows of the cache by their checksums. A damaged row counts as missing, and is removed."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def at(table: Table, key: tuple[Any, ...]) -> list[ColumnElement[bool]]:
 
 
 def is_whole(table: Table, row: Row[*tuple[Any, ...]]) -> bool:
-    """`row` has all the table's columns. In a damaged SQLite file, they may be of any type."""
+    """Whether a full row is undamaged. In a damaged SQLite file, its values may be of any type."""
     if "seal" not in table.c:
         return _has_digest(row.document, row.hash)
     # Failed code is never served, so its verdict outlasts damage to it.
@@ -44,7 +44,10 @@ def is_whole(table: Table, row: Row[*tuple[Any, ...]]) -> bool:
 
 
 def matches_checksum(table: Table, row: Row[*tuple[Any, ...]]) -> bool:
-    """`row` needs only the seal and the sealed columns."""
+    """Whether a row matches its checksum.
+
+    It needs only the column `seal` and the columns that this covers.
+    """
     return bool(row.seal == row_checksum(table, row._asdict()))
 
 
@@ -58,7 +61,7 @@ def whole(
     rows: Iterable[Row[*tuple[Any, ...]]],
     check: Callable[[Table, Row[*tuple[Any, ...]]], bool] = is_whole,
 ) -> Iterator[Row[*tuple[Any, ...]]]:
-    """The others are reported, and noted so that `Database` removes them once this transaction ends."""
+    """Yield the undamaged rows. The others are logged, and `Database` removes them after this transaction."""
     for row in rows:
         if check(table, row):
             yield row

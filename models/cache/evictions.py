@@ -23,7 +23,7 @@ def _mark(kernel: str, target: str, compiler: str) -> int:
 
 
 def note(db: Connection, removed: Iterable[tuple[str, str, str]]) -> None:
-    """Each is a kernel, a target and a compiler."""
+    """Record evicted artifacts, each given as a kernel, a target and a compiler."""
     if marks := {mark % SLOTS: mark for mark in (_mark(*key) for key in removed)}:
         insert = upsert(db, evictions)
         insert = insert.on_conflict_do_update(index_elements=["slot"], set_={"mark": insert.excluded.mark})

@@ -1,7 +1,12 @@
-"""What may leave the cache.
+"""The queries of garbage collection, which decide what may be evicted.
 
-Artifacts and batches go by their age, unless a batch holds them. Every other row lasts for as long as
-another one needs it. Callers take the turn "jobs", so that no batch is promised a row as it goes.
+Artifacts and batches are evicted by age, unless a batch holds them. Every other row lasts while another row
+refers to it.
+
+For example, an old batch is evicted. Its plans are then unreferenced and go too, and after them its graphs
+and scopes. Its kernels stay for as long as their artifacts do, which other batches may still be using.
+
+Callers hold the advisory lock "jobs", so that no batch is promised a row that is being deleted.
 """
 
 from __future__ import annotations
@@ -52,7 +57,7 @@ _HISTORY_SECONDS = 30 * DAY
 
 _winners = select(schedules.c.kernel, schedules.c.target).where(schedules.c.schedule != "")
 _is_default = artifacts.c.schedule == cache.DEFAULT_SCHEDULE
-# Asked first, since SQLite is slow to find that a tuple is not among others.
+# This is tested first, since SQLite is slow at NOT IN over tuples.
 _is_tuned = artifacts.c.kernel.in_(_winners.with_only_columns(schedules.c.kernel))
 _is_winner = and_(
     _is_tuned,
@@ -71,7 +76,10 @@ class Spared(NamedTuple):
 
 
 def _is_holding(db: Connection) -> ColumnElement[bool]:
-    """A batch holds while it runs, and then until it is released or its grace is over. Never null."""
+    """Whether a batch pins its artifacts: while it runs, and then until its release or timeout.
+
+    Never null.
+    """
     is_attended = or_(
         batches.c.created_at > now(db) - _ABANDONED_SECONDS,
         is_alive(db, batches.c.driver),
@@ -108,7 +116,7 @@ def spared(db: Connection) -> Spared:
 
 
 def horizon(db: Connection, share: float, most: int) -> float | None:
-    """The time by which this share of what may be evicted was last used, or None if nothing may be."""
+    """The last-use time up to which to evict this share of the evictable rows, or None if there are none."""
     forgo_jit(db)
     times = union_all(
         select(artifacts.c.used_at).where(_is_free(db), _is_evictable),
@@ -143,7 +151,10 @@ def evict(db: Connection, until: float) -> Counter[str]:
 
 
 def _unneeded(db: Connection, until: float, moment: float) -> dict[Table, list[ColumnElement[bool]]]:
-    """Each table comes after those whose rows need it."""
+    """The conditions for deleting each table's unreferenced rows.
+
+    Tables come after those that refer to them.
+    """
 
     def unnamed(key: ColumnElement[str], *users: ColumnElement[str]) -> list[ColumnElement[bool]]:
         return [~exists().where(user == key) for user in users]
@@ -181,7 +192,7 @@ def _unneeded(db: Connection, until: float, moment: float) -> dict[Table, list[C
 
 
 def purge(db: Connection, hashes: Collection[str], builders: Collection[str]) -> int:
-    """Every artifact of these kernels or from these workers, whatever its verdict. Gives how many."""
+    """Delete every artifact of these kernels or builders, whatever its verdict, and return how many."""
     chosen = (*among(artifacts.c.kernel, hashes), *among(artifacts.c.builder, builders))
     return sum(cache.delete_artifacts(db, these) for these in chosen)
 

@@ -33,7 +33,7 @@ def by_compiler(db: Connection) -> Sequence[Record]:
 
 
 def recent_entries(db: Connection, seconds: float, skipped_prefix: str) -> Sequence[Record]:
-    """Each that has succeeded and was submitted or used lately, once, with its options. The latest first."""
+    """The distinct successful entries that were submitted or used recently, with options, latest first."""
     options = *batches.c["host", "cpu", "verify"], *entries.c["graph", "one_scope", "target"]
     is_recent = or_(batches.c.created_at > now(db) - seconds, _was_used(db, seconds, skipped_prefix))
     recent = is_recent, ~batches.c.id.startswith(skipped_prefix)

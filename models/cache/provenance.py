@@ -19,12 +19,12 @@ _USES = select(*artifacts.c["kernel", "target", "compiler", "passed", "built_at"
 
 
 def read_builds(db: Connection, kernel: str) -> list[Row[*tuple[Any, ...]]]:
-    """Its artifacts without their code, newest first."""
+    """A kernel's artifacts without their code, newest first."""
     return list(db.execute(_BUILDS.where(artifacts.c.kernel == kernel)))
 
 
 def read_build_job(db: Connection, compiler: str, kernel: str, target: str) -> Row[*tuple[Any, ...]] | None:
-    """Its state and error, and when the batch that caused it was submitted."""
+    """A build job's state and error, and when the batch that caused it was submitted."""
     fingerprint = compilers.fingerprint(compiler, target)
     this = jobs.c.subject == kernel, jobs.c.fingerprint == fingerprint, jobs.c.target == target
     query = select(jobs.c.state, jobs.c.error, batches.c.created_at)
@@ -33,7 +33,7 @@ def read_build_job(db: Connection, compiler: str, kernel: str, target: str) -> R
 
 
 def read_last_used(db: Connection, limit: int) -> list[Row[*tuple[Any, ...]]]:
-    """So many artifacts, with their kernels' families."""
+    """The `limit` most recently used artifacts, with their kernels' families."""
     family = select(kernels.c.family).where(kernels.c.hash == artifacts.c.kernel).scalar_subquery()
     query = _USES.add_columns(family.label("family"))
     return list(
@@ -42,6 +42,6 @@ def read_last_used(db: Connection, limit: int) -> list[Row[*tuple[Any, ...]]]:
 
 
 def read_family(db: Connection, family: str, limit: int) -> list[Row[*tuple[Any, ...]]]:
-    """The artifacts of so many of its kernels. To choose those by their use would take reading them all."""
+    """The artifacts of a family's first `limit` kernels by hash. Ordering by use would read them all."""
     members = select(kernels.c.hash).where(kernels.c.family == family).order_by(kernels.c.hash)
     return select_among(db, _USES, artifacts.c.kernel, db.scalars(members.limit(limit)))

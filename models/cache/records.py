@@ -118,7 +118,7 @@ def merge(db: Connection, records: Sequence[Any]) -> int:
 
 
 def _merge_artifacts(db: Connection, records: Sequence[ArtifactRecord], present: Mapping[Any, Any]) -> int:
-    """The later use and a failure on either side stand. A pass counts only for the bytes that earned it."""
+    """Merge artifacts, keeping the later use and any failure. A pass is copied only if the code is equal."""
     moment = float(db.execute(select(now(db))).scalar_one())
     new = []
     for record in records:

@@ -30,7 +30,7 @@ class Standing(NamedTuple):
 
 
 class Kinship(NamedTuple):
-    """How to tell which kernels are alike."""
+    """A kernel's family and sizes, by which the tuner finds similar kernels."""
 
     family: str
     sizes: Sequence[int]

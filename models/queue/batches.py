@@ -28,12 +28,12 @@ _is_live = batches.c.finished_at.is_(None)
 
 
 def is_tuning(batch: Record) -> bool:
-    """Tuning comes last, once the plans of all the entries are known."""
+    """Whether a batch has reached its tuning phase, which begins once all its entries have ended."""
     return bool(batch.tune_seconds) and batch.ok + batch.failed == batch.entries
 
 
 def create(db: Connection, batch: Mapping[str, Any], its_entries: Sequence[Mapping[str, Any]]) -> bool:
-    """Does nothing, and gives False, if the batch exists: so a submission can be repeated."""
+    """Insert a batch. If it exists, do nothing and return False, so that a submission can be repeated."""
     row = upsert(db, batches).values(
         **batch,
         abi=abi.CONVENTION.newest,
@@ -90,14 +90,17 @@ def hold(db: Connection, batch: Record) -> bool:
 
 
 def take(db: Connection, batch: Record, scheduler: str) -> bool:
-    """Unless another scheduler has taken it since it was read. This counts as a try, in case it kills us."""
+    """Assign a batch to a scheduler, unless another has taken it since it was read.
+
+    This counts as an attempt, in case the batch crashes the scheduler.
+    """
     free = unlocked(batches, _is_unchanged(batch), batches.c.scheduler.is_not_distinct_from(batch.scheduler))
     taken = batches.update().where(free).values(scheduler=scheduler, tries=batches.c.tries + 1)
     return db.scalar(taken.returning(batches.c.id)) is not None
 
 
 def record_attempt(db: Connection, batch: str, error: FarmError | None) -> None:
-    """Count a failure to advance a batch or, on success, forget all its tries."""
+    """Count a failed attempt to advance a batch or, on success, reset the count."""
     tries, fields = (batches.c.tries + 1, error.fields()) if error else (0, None)
     db.execute(batches.update().where(batches.c.id == batch).values(tries=tries, error=fields))
 
@@ -125,7 +128,7 @@ def restamp(db: Connection, batch: Record, stamp: Mapping[str, str]) -> None:
 
 
 def cancel(db: Connection, batch: str) -> None:
-    """One that has finished stays as it is."""
+    """Cancel a batch, unless it has finished."""
     db.execute(
         batches.update()
         .where(batches.c.id == batch, _is_live)
@@ -134,7 +137,7 @@ def cancel(db: Connection, batch: str) -> None:
 
 
 def release(db: Connection, batch: str) -> None:
-    """One that is running keeps its hold."""
+    """Let a finished batch's artifacts be evicted. A running batch is not affected."""
     db.execute(batches.update().where(batches.c.id == batch, ~_is_live).values(released_at=now(db)))
 
 
@@ -173,7 +176,7 @@ def finish_tuning(db: Connection, batch: str, untuned: Sequence[str]) -> None:
 
 
 def finish_entries(db: Connection, batch: str, errors: Mapping[int, FarmError | None]) -> bool:
-    """By position; an entry with no error has succeeded. Says whether the batch has now finished."""
+    """Finish entries by position, as successes if they have no error. Return whether the batch is done."""
     pending = entries.update().where(entries.c.batch == batch, entries.c.state == State.PENDING)
     pending = pending.returning(entries.c.position)
     ok = failed = 0
@@ -210,7 +213,7 @@ def progress_query() -> Select[*tuple[Any, ...]]:
 
 
 def read_progress(db: Connection, batch: str | None, limit: int) -> Sequence[Record]:
-    """One batch or, without one, the latest."""
+    """The progress of one batch or, if `batch` is None, of the latest batches."""
     query = progress_query()
     chosen = query if batch is None else query.where(batches.c.id == batch)
     return db.execute(chosen.order_by(batches.c.created_at.desc()).limit(limit)).all()

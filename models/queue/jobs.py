@@ -39,7 +39,7 @@ class State(StrEnum):
 
 
 class Job(NamedTuple):
-    """A job is known by what it produces."""
+    """A job, which is identified by what it produces."""
 
     kind: Kind
     fingerprint: str
@@ -155,7 +155,7 @@ def require(db: Connection, batch: str, wanted: Mapping[int, Collection[Job]]) -
 
 
 def require_searches(db: Connection, batch: str, allowances: Mapping[Job, float]) -> dict[Job, FarmError]:
-    """As `require`, for tune jobs. One that another batch is waiting for keeps the larger allowance."""
+    """Like `require`, for tune jobs. A job that two batches wait for keeps the larger allowance."""
     failed = require(db, batch, {WHOLE_BATCH: allowances})
     is_driven = or_(batches.c.driver.is_(None), is_alive(db, batches.c.driver))
     is_shared = _is_awaited.where(batches.c.id != batch, is_driven)
@@ -178,7 +178,10 @@ def count_searches(db: Connection, batch: str) -> int:
 
 
 def allowance(db: Connection, worker: str, job_id: int) -> float | None:
-    """Of a tune job that is still this worker's, and still wanted. Having got so far, it is no suspect."""
+    """The seconds that a tune job may use, or None if this worker has lost it or no batch wants it.
+
+    This also resets the job's count of attempts.
+    """
     held = jobs.update().where(jobs.c.id == job_id, _held_by(worker), is_wanted)
     seconds: float | None = db.scalar(held.values(attempts=1).returning(jobs.c.allowance))
     return seconds
@@ -200,7 +203,7 @@ def _is_due(db: Connection, resend_seconds: float) -> ColumnElement[bool]:
 
 
 def backlogs(db: Connection, resend_seconds: float) -> list[Backlog]:
-    """A job needs a message if it has had none, or none for `resend_seconds`."""
+    """Each batch's backlog in each queue. A job is due if it has had no message for `resend_seconds`."""
     query = select(jobs.c.queue, jobs.c.batch, func.count().filter(_is_due(db, resend_seconds)), func.count())
     rows = db.execute(query.where(is_active).group_by(jobs.c.queue, jobs.c.batch))
     return [Backlog(queue, batch, due, active - due) for queue, batch, due, active in rows if due]
@@ -232,7 +235,7 @@ def claim(
 
 
 def finish(db: Connection, ids: Iterable[int], seconds: Mapping[int, float] = {}) -> None:
-    """Commit this with the products. They are good even if their worker has lost its lease.
+    """Mark jobs as done, in the transaction that stores their products, even if the lease was lost.
 
     A job that is not in `seconds` has taken all the time since it was claimed.
     """
@@ -282,7 +285,7 @@ def hand_back(db: Connection, worker: str) -> None:
 
 
 def recover(db: Connection, dead: str | None = None) -> list[int]:
-    """Queue again the jobs whose worker is `dead` or has no lease, unless they have had their tries."""
+    """Requeue the jobs whose worker is `dead` or has no lease, unless they have no attempts left."""
     lost = jobs.c.state == State.RUNNING, or_(jobs.c.worker == dead, ~is_alive(db, jobs.c.worker))
     error = FarmError(f"its worker died or hung, {MAX_ATTEMPTS} times")
     _fail(db, unlocked(jobs, *lost, jobs.c.attempts >= MAX_ATTEMPTS), error)
@@ -290,7 +293,7 @@ def recover(db: Connection, dead: str | None = None) -> list[int]:
 
 
 def retry(db: Connection, worker: str, job_id: int, error: FarmError) -> None:
-    """Queue a job again after trouble that may pass. If it has had its tries, it fails with `error`."""
+    """Requeue a job after a transient error. If it has no attempts left, it fails with `error`."""
     if not _requeue(db, and_(jobs.c.id == job_id, _held_by(worker), jobs.c.attempts < MAX_ATTEMPTS)):
         fail(db, worker, job_id, error)
 

@@ -22,7 +22,7 @@ class Worker(NamedTuple):
 
 
 def register(db: Connection, worker: Worker, lease_seconds: float) -> None:
-    """Also renews the lease."""
+    """Register a worker, or renew its lease."""
     lease = {"heartbeat_at": now(db), "lease_until": now(db) + lease_seconds}
     row = upsert(db, workers).values(**worker._asdict(), **lease)
     db.execute(row.on_conflict_do_update(index_elements=["id"], set_=lease))

@@ -53,7 +53,7 @@ def entry(db: Connection, batch: str, position: int) -> Record | None:
 
 
 def started_jobs(db: Connection, batch: str, after: int) -> Page:
-    """Those that a batch caused, and that a worker holds or has ended."""
+    """A page of the jobs that a batch caused, and that have started."""
     query = select(*jobs.c["id", "kind", "state", "worker", "started_at", "ended_at"])
     started = jobs.c.batch == batch, jobs.c.state != JobState.QUEUED, jobs.c.worker.is_not(None)
     return _page(db, query.where(*started, jobs.c.id > after).order_by(jobs.c.id), JOBS)

@@ -28,14 +28,14 @@ def add(db: Connection, amounts: Mapping[Key, float]) -> None:
 
 
 def read(db: Connection) -> defaultdict[Key, float]:
-    """One that nothing has added to is 0."""
+    """The total of each counter. A counter that nothing has added to reads as 0."""
     key = counters.c.name, counters.c.labels
     rows = db.execute(select(*key, func.sum(counters.c.value)).group_by(*key).order_by(*key))
     return defaultdict(float, {_key(name, labels): value for name, labels, value in rows})
 
 
 def fold(db: Connection) -> None:
-    """Make other connections' rows ours, so that those of closed ones do not pile up. One at a time."""
+    """Merge other connections' rows into ours, so that they do not pile up. Callers must not overlap."""
     theirs = counters.delete().where(unlocked(counters, counters.c.writer != connection_id(db)))
     totals: defaultdict[Key, float] = defaultdict(float)
     for name, labels, value in db.execute(theirs.returning(*counters.c["name", "labels", "value"])):

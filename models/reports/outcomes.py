@@ -18,7 +18,7 @@ _BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 1
 
 
 class Outcomes(NamedTuple):
-    """Of one kind of job."""
+    """The totals for one kind of job."""
 
     retried: float
     failed: float
@@ -31,7 +31,7 @@ def count(db: Connection, event: Literal["retried", "failed"], kinds: Iterable[s
 
 
 def count_done(db: Connection, times: Iterable[tuple[str, float]]) -> None:
-    """Each job's kind and seconds."""
+    """Count finished jobs, each given as its kind and its seconds."""
     amounts = Counter[counters.Key]()
     for kind, seconds in times:
         amounts["jobs_done", kind, str(next(bound for bound in _BOUNDS if seconds <= bound))] += 1
@@ -40,7 +40,7 @@ def count_done(db: Connection, times: Iterable[tuple[str, float]]) -> None:
 
 
 def of_kind(totals: defaultdict[counters.Key, float], kind: str) -> Outcomes:
-    """From what `counters.read` gives."""
+    """One kind's totals, from the result of `counters.read`."""
     within = accumulate(totals["jobs_done", kind, str(bound)] for bound in _BOUNDS)
     return Outcomes(
         retried=totals["jobs_retried", kind],

@@ -61,7 +61,10 @@ def add_usage(db: Connection, more: Usage) -> None:
 
 
 def count_uses(db: Connection, compiler: str, hits: Counter[ArtifactKey], misses: int) -> None:
-    """Commit this with the end of the entries that used them, and so count them once."""
+    """Count hits and misses.
+
+    Call it in the transaction that finishes the entries, so that they count once.
+    """
     built = select(*artifacts.c["kernel", "target", "build_seconds"]).where(
         artifacts.c.compiler.in_(compilers.fingerprints(compiler)), artifacts.c.schedule == DEFAULT_SCHEDULE
     )
@@ -102,5 +105,5 @@ def _batch_loads(db: Connection) -> list[_Load]:
 
 
 def count_workers(db: Connection) -> int:
-    """The living, schedulers included."""
+    """The number of live workers, schedulers included."""
     return db.execute(select(func.count()).where(tables.workers.c.lease_until > now(db))).scalar_one()

@@ -52,7 +52,7 @@ class DatabaseUnavailable(FarmError):
 
 class Database:
     def __init__(self, engine: Engine, refusal: FarmError | None = None) -> None:
-        """With a `refusal` it can only be read, and that is why."""
+        """If `refusal` is given, the database is read-only, and that error says why."""
         self._refusal = refusal
         self._engine, url = engine, engine.url
         self.is_sqlite = self._engine.dialect.name == "sqlite"

@@ -26,7 +26,7 @@ def in_order(db: Connection, table: Table) -> Iterator[Row[*tuple[Any, ...]]]:
 
 
 def salvaged(db: Connection, table: Table) -> Iterator[Row[*tuple[Any, ...]]]:
-    """Row by row, with no index. It steps over what cannot be read, and further the longer that lasts."""
+    """Read what is left of a damaged table by rowid. Each unreadable row in a run makes it skip further."""
     rowid = literal_column("rowid", Integer)
     start = failures = 0
     while start < _LAST_ROWID:

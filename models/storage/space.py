@@ -28,7 +28,7 @@ _TABLE, _INDEX = _Overhead(48 << 10, 32, 0.9), _Overhead(16 << 10, 16, 0.7)
 
 
 def on_disk(db: Connection) -> int:
-    """In constant time, and without the write-ahead log."""
+    """The database's bytes on disk, without the write-ahead log. This takes constant time."""
     if db.dialect.name == "sqlite":
         return _pragma(db, "page_count") * _pragma(db, "page_size")
     query = text("SELECT sum(pg_total_relation_size(name)) FROM unnest(CAST(:names AS text[])) AS name")
@@ -36,7 +36,7 @@ def on_disk(db: Connection) -> int:
 
 
 def in_use(db: Connection) -> int:
-    """Without the gaps that deleted rows leave. On PostgreSQL it is an estimate, and reads every table."""
+    """The bytes in use, without free space. On PostgreSQL this is an estimate, and reads every table."""
     if db.dialect.name == "sqlite":
         return on_disk(db) - _pragma(db, "freelist_count") * _pragma(db, "page_size")
     return sum(_estimate(db, table) for table in metadata.tables.values())
@@ -61,10 +61,10 @@ def _estimate(db: Connection, table: Table) -> int:
 
 
 def give_back(database: Database, limit: int) -> None:
-    """Close the gaps.
+    """Vacuum the database, to return free space to the file system.
 
-    PostgreSQL fills its gaps with new rows, but shrinks a table only by rewriting it while all its users
-    wait. So that is done only for as long as the files pass `limit`.
+    PostgreSQL reuses free space, but shrinks a table only by rewriting it while all its users wait. So tables
+    are rewritten only while the files exceed `limit`.
     """
     with database.outside_transactions() as db:
         if db.dialect.name == "sqlite":

@@ -34,27 +34,27 @@ def now(db: Connection) -> ColumnElement[float]:
 
 
 def connection_id(db: Connection) -> ColumnElement[int]:
-    """No two transactions that are writing at once have the same."""
+    """An id that differs between any two transactions that are writing at once."""
     return literal_column("pg_backend_pid()" if db.dialect.name == "postgresql" else "0", Integer)
 
 
 def advisory_lock(db: Connection, topic: str, *, shared: bool = False) -> None:
-    """Wait for any other writer on this topic to commit, unless both turns are `shared`.
+    """Take PostgreSQL's advisory lock on a topic, exclusive or `shared`, until the transaction ends.
 
-    On SQLite, all writers take turns anyway.
+    SQLite needs none, since it has one writer at a time.
     """
     if db.dialect.name == "postgresql":
         db.exec_driver_sql(f"SELECT pg_advisory_xact_lock{'_shared' * shared}({crc32(topic.encode())})")
 
 
 def forgo_jit(db: Connection) -> None:
-    """For this transaction. PostgreSQL takes far longer to compile many subqueries than to run them."""
+    """Turn off PostgreSQL's JIT for this transaction: it compiles subqueries slower than they run."""
     if db.dialect.name == "postgresql":
         db.exec_driver_sql("SET LOCAL jit = off")
 
 
 def notify(db: Connection) -> None:
-    """Wake the schedulers once this transaction commits. They also look unasked, so it may be lost."""
+    """Wake the schedulers by NOTIFY when this transaction commits. They also poll, so it may be lost."""
     if db.dialect.name == "postgresql":
         db.exec_driver_sql(f"NOTIFY {CHANNEL}")
 
@@ -65,7 +65,7 @@ def unlocked(
     order: Iterable[ColumnElement[Any]] = (),
     limit: int | None = None,
 ) -> ColumnElement[bool]:
-    """Chooses rows to change, passing over those that another writer holds: so it can never deadlock."""
+    """A condition that selects rows with SKIP LOCKED, so that changing them can never deadlock."""
     chosen = select(*table.primary_key).where(*conditions).order_by(*order).limit(limit)
     # Unless it is materialized, PostgreSQL may run it again for each row, and pass the limit.
     held = (

@@ -34,7 +34,7 @@ class _Edge(NamedTuple):
 
 
 def draw(explanation: Explanation, title: str) -> bytes:
-    """Scopes that prepare weights are left out."""
+    """Draw an explanation as SVG, leaving out the scopes that prepare weights."""
     scopes = [scope for scope in explanation.scopes if not scope.runs_once]
     runs = list(fold([scope.finding for scope in scopes]))
     shown = [scopes[run.start + n] for run in runs for n in range(run.period)]
@@ -70,7 +70,7 @@ def _y(row: int) -> int:
 
 
 def _placed(runs: Sequence[Run]) -> Iterator[tuple[int, Run]]:
-    """Each with its first row."""
+    """Each run of scopes, with the number of its first row."""
     row = 0
     for run in runs:
         yield row, run
@@ -78,7 +78,10 @@ def _placed(runs: Sequence[Run]) -> Iterator[tuple[int, Run]]:
 
 
 def _edges(scopes: Sequence[Scope], runs: Sequence[Run]) -> list[_Edge]:
-    """A repeat lies on the row of its first occurrence. Its frame stands for the edges that go back."""
+    """The edges between rows.
+
+    Repeats share their first occurrence's rows, and a frame replaces back edges.
+    """
     rows = [row + n % run.period for row, run in _placed(runs) for n in range(run.period * run.times)]
     edges = {_Edge(rows[source], row) for row, x in zip(rows, scopes, strict=True) for source in x.reads}
     return sorted(edge for edge in edges if edge.source < edge.reader)
@@ -130,7 +133,7 @@ def _box(group: Element, x: int, y: int, scope: Scope, finding: Finding) -> None
 
 
 def _write(parent: Element, x: int, y: float, width: int, text: str, style: str = "") -> None:
-    """What is too long loses its middle, since names differ at their ends."""
+    """Add a text element. Long text is cut in the middle, since names differ at their ends."""
     text, half = printable(text), int(width / _CHARACTER - 1) // 2
     fitted = text if len(text) <= 2 * half + 1 else f"{text[:half]}…{text[-half:]}"
     _add(parent, "text", style, x=x, y=y).text = fitted

@@ -33,7 +33,7 @@ def verdict(finding: Finding) -> str:
 
 
 def causes(finding: Finding) -> list[str]:
-    """Why it is a miss, or was one before it was built. None has a place, so that kernels share them."""
+    """The reasons why a kernel misses, or once missed. They name no place, so kernels can share them."""
     if finding.differences:
         return [_change(x) for x in finding.differences]
     return [] if finding.served else [_STATES.get(finding.state, "nothing like it is cached")]
@@ -80,7 +80,7 @@ def graph_lines(explanation: Explanation, title: str, other: str | None) -> Iter
 def _scope_lines(
     scopes: Sequence[Scope], reader: Sequence[str], finding: Finding, is_against: bool
 ) -> Iterator[str]:
-    """Scopes that share a kernel, as the first of them."""
+    """The lines for scopes that share a kernel, of which the first is described."""
     first = scopes[0]
     work = f"{ops_of(first, _OPS_SHOWN)} -> {first_of(first.results, 2)}"
     yield f"{verdict(finding):<4}  {finding.kernel[:KEY_DIGITS]}  {work}"

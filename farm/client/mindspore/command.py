@@ -1,4 +1,4 @@
-"""Becoming the user's command, in an environment where MindSpore fuses and asks us for its kernels."""
+"""Runs the user's command in an environment where MindSpore fuses ops and asks the farm for kernels."""
 
 from __future__ import annotations
 
@@ -73,7 +73,7 @@ def _new_folder() -> Path:
 
 
 def remove_ended_runs(*, dry_run: bool = False) -> int:
-    """Gives how many folders that was."""
+    """Remove the kernel folders of the runs that have ended, and return how many."""
     runs, ended = home() / _RUNS, 0
     with suppress(OSError), ExitStack() as locks:
         locks.callback(os.close, _lock(runs, fcntl.LOCK_EX))

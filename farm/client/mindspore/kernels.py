@@ -21,7 +21,7 @@ _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,249}")  # it names two files and a 
 
 
 def build(farm: Farm, texts: Sequence[str]) -> list[LinkInput | FarmError]:
-    """For this machine, as one batch. A kernel that fails does so alone."""
+    """Build kernels for this machine as one batch. A kernel that fails does not fail the others."""
     variants, targets = list(map(_read, texts)), [target_named("host").name]
     batch = submission.submit(farm, variants, targets, verify=False)
     report = submission.final_report(farm, submission.wait(farm, batch))
@@ -59,7 +59,7 @@ def _kernel(compiled: submission.Compiled, artifacts: Mapping[ArtifactKey, bytes
 
 
 def _slots(document: dict[str, Any], plan: Plan, result_names: Sequence[str]) -> dict[Buffer, int]:
-    """MindSpore passes its callbacks, the inputs, and then the outputs, even those that stand for nothing."""
+    """Each buffer's position among MindSpore's arguments: callbacks, inputs, and then every output."""
     declared = decode(document)
     inputs = len(flattened(declared.input_desc))
     slots = {Buffer(Space.INPUT, n): 1 + n for n in range(inputs)}

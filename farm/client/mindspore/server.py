@@ -31,7 +31,7 @@ class Server(ExitStack):
         return self.enter_context(connect())
 
     def answers(self, lines: Iterator[str]) -> Iterator[str]:
-        """One for each line, given before the next is read."""
+        """Yield an answer for each line, before the next line is read."""
         for line in lines:
             yield "ACK" if line in ("AKG/START", "AKG/ATTR", "AKG/DATA", "FINISH", "") else "ERR"
             if line == "AKG/START":
@@ -60,7 +60,10 @@ class Server(ExitStack):
         self._folder = folder
 
     def _build(self, texts: Sequence[str]) -> bool:
-        """Says whether all were built. If not, MindSpore's own messages will not say why, so ours do."""
+        """Build kernels and return whether all succeeded.
+
+        Errors are reported here, as MindSpore omits them.
+        """
         try:
             with contained():
                 results = kernels.build(self._farm, texts)

@@ -24,7 +24,7 @@ _log = logging.getLogger(__name__)
 
 
 def targets_up_to(capability: int) -> tuple[Target, ...]:
-    """Best first. The driver compiles PTX for any GPU that is at least as new."""
+    """The targets that a GPU of this capability runs, best first. PTX also runs on newer GPUs."""
     return tuple(x for x in reversed(TARGETS.values()) if 0 < x.capability <= capability)
 
 

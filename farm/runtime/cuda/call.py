@@ -41,7 +41,10 @@ class _Mirror:
 def call_on_gpu(
     artifact: bytes, target: Target, inputs: Sequence[Array], outputs: Sequence[Array], dims: Sequence[int]
 ) -> None:
-    """`GpuUnavailable` is the machine's fault, and any other error the kernel's."""
+    """Run one kernel on the GPU.
+
+    `GpuUnavailable` is the machine's fault, and any other error the kernel's.
+    """
     device().best_target([target])
     with device().current():
         stream, status = Stream(), np.zeros(1, np.int32)

@@ -116,7 +116,7 @@ class Device:
 
     @cached_property
     def _context(self) -> object:
-        """The primary one, which other libraries share. It is slow to make, so the process keeps it."""
+        """The GPU's primary context, which other libraries share. It is slow to make, so it is kept."""
         return self.call("cuDevicePrimaryCtxRetain", self._handle)
 
     def _release(self, function: str, handle: object) -> None:
@@ -134,7 +134,7 @@ def device() -> Device:
 
 
 def _driver_version() -> str:
-    """It must be new enough. Found without cuda-bindings, which cannot ask an old driver for its version."""
+    """The driver's version, which must be new enough. It avoids cuda-bindings, which fails on old drivers."""
     needed = f"an NVIDIA driver for CUDA {_version_text(_OLDEST_DRIVER)} or later is needed"
     version = ctypes.c_int()
     try:

@@ -32,7 +32,7 @@ class Stretch:
 
 @dataclass(frozen=True)
 class Append:
-    """A buffer at an offset may be misaligned, so kernels get a cell in its place. This copies it there."""
+    """A copy from a cell to a buffer at an offset, which may be too misaligned for a kernel to write."""
 
     buffer: Buffer
     size: DimText

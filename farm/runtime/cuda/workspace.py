@@ -48,7 +48,10 @@ class GpuWorkspace:
             self._stream.upload(self._status_block.address, address(self._statuses), self._statuses.nbytes)
 
     def run(self, arguments: list[Any]) -> None:
-        """Takes the symbols' values, then the inputs' and outputs' addresses. Not reusable if it raises."""
+        """Run the plan. `arguments` are the symbols' values, and then the inputs' and outputs' addresses.
+
+        The workspace cannot be reused if this raises.
+        """
         executable, stream = self._executable, self._stream
         count = len(executable.symbols)
         given, hosts = tuple(arguments[:count]), iter(arguments[count:])
@@ -77,7 +80,7 @@ class GpuWorkspace:
             self._stream.download(address(array), self._address(Buffer(Space.CELL, cell)), array.nbytes)
 
     def _follow(self, step: Step) -> int | None:
-        """The label to go to, if any."""
+        """Execute one step, and return the label to jump to, if any."""
         match step:
             case Stretch():
                 varying = (*map(self._values.get, step.symbols), *map(self._address, step.cells))
@@ -135,7 +138,7 @@ class GpuWorkspace:
         return launches
 
     def _make_room(self, count: int) -> None:
-        """For `count` more buffers or launches. However long a plan is, a few shapes fit."""
+        """Make room to cache `count` more buffers or launches. A few shapes of any plan always fit."""
         if self._kept > _KEPT + 8 * (len(self._executable.launches) + len(self._executable.arena)):
             self._forget()
         self._kept += count
@@ -156,7 +159,7 @@ class GpuWorkspace:
         return self._blocks[name].address
 
     def _grow_cell(self, cell: Buffer, size: int) -> None:
-        """It keeps its contents, and doubles so that a loop which fills it takes linear time."""
+        """Grow a cell and keep its contents. It doubles, so that a loop which fills it takes linear time."""
         old = self._blocks.get(cell)
         if old is None:
             self._blocks[cell] = Block(max(size, 0))
@@ -183,7 +186,10 @@ class GpuWorkspace:
             raise blaming(limits, unmet(size, high))
 
     def _load(self, buffer: Buffer) -> int:
-        """An int64. One that follows a bad index means nothing, and might keep a loop going for ever."""
+        """Read an int64 from the GPU.
+
+        After a bad index the value is garbage, and could make a loop endless.
+        """
         self._stream.download(address(self._number), self._address(buffer), self._number.nbytes)
         self._download_statuses()
         self._stream.wait()

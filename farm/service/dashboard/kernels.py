@@ -57,7 +57,7 @@ router = APIRouter(prefix="/kernels", dependencies=[may_view])
 def search(
     request: Request, database: Db, q: str = "", after: Annotated[str, Query(pattern=_PREFIX)] = ""
 ) -> Response:
-    """An op's name comes before a hash's start, as "add" could be either."""
+    """Search kernels by op name, or else by hash prefix. A query such as "add" could be either."""
     query = q.strip().lower()
     op = next((name for name in Op.registry if name.lower() == query), None)
     with database.reading() as db:
@@ -87,7 +87,7 @@ async def kernel_page(
         if document is None:
             raise Refusal(HTTPStatus.NOT_FOUND, f"there is no kernel {kernel}")
         current = compilers.fingerprints(fingerprints.current().compiler)
-        # LLVM can abort its process, so here it only repeats what a worker has lived through.
+        # LLVM can abort its process, so it only gets code that a worker has already built.
         ours = (x for x in artifacts if x.compiler in current and x.schedule == schedule)
         chosen = next((x for x in ours if target in ("", x.target)), None)
         if _TABS[view].compiles and chosen is None:

@@ -42,7 +42,7 @@ class Timeline(NamedTuple):
 
 
 def lay_out(jobs: Sequence[Record], submitted_at: float, now: float) -> Timeline:
-    """There must be a job."""
+    """Place a batch's jobs on a timeline. `jobs` must not be empty."""
     lanes: defaultdict[str, list[Chunk]] = defaultdict(list)
     for job in sorted(jobs, key=lambda job: job.started_at):
         start, end = job.started_at - submitted_at, (job.ended_at or now) - submitted_at
