@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 from farm import ops
 from farm.ir import Dim, Graph, Node, Shape
-from farm.ir.dims import product
+from farm.ir.dims import at_most, product
 
 
 class _Factor(NamedTuple):
@@ -142,18 +142,19 @@ def _convolved(x: Node, origin: Shape, axes: Sequence[_Factors], matrix: Node, n
     rows, summed = ({factor.axis: factor for factor in factors} for factors in (chain(*axes[:-1]), axes[-1]))
     space = sorted(rows.keys() & summed.keys())
     is_simple = len(rows) + len(summed) == sum(map(len, axes)) and x.type.size != 0
-    if not space or not is_simple or not all(isinstance(summed[n].size, int) for n in space):
+    if not space or not is_simple:
+        return None
+    lengths = {n: _length_read(x.shape[n], origin[n], rows[n], summed[n]) for n in space}
+    if None in lengths.values():
         return None
     channels = sorted(summed.keys() - rows.keys())
     batch = [n for n in range(x.rank) if n not in summed]
 
     def cut(n: int) -> ops.Cut:
-        if n not in space:
-            _, size, step = rows.get(n) or summed.get(n) or (n, 1, 1)
-            return origin[n], step, size
-        span = (summed[n].size - 1) * summed[n].step + 1
-        is_whole = origin[n] == 0 and (x.shape[n] - span) // rows[n].step + 1 == rows[n].size
-        return origin[n], 1, x.shape[n] if is_whole else (rows[n].size - 1) * rows[n].step + span
+        if (length := lengths.get(n)) is not None:
+            return origin[n], 1, length
+        _, size, step = rows.get(n) or summed.get(n) or (n, 1, 1)
+        return origin[n], step, size
 
     image = _grouped(ops.cut(x, {n: cut(n) for n in range(x.rank)}), [batch, *zip(space), channels])
     position = {axis: n for n, axis in enumerate(summed)}
@@ -166,6 +167,17 @@ def _convolved(x: Node, origin: Shape, axes: Sequence[_Factors], matrix: Node, n
     order = [n for n in (*batch, *space) if n in rows]
     y = ops.reshape(y, (*(rows[n].size for n in order), matrix.shape[1]))
     return ops.transpose(y, [*map(order.index, rows), len(order)])
+
+
+def _length_read(dim: Dim, start: Dim, positions: _Factor, taps: _Factor) -> Dim | None:
+    """The length of an axis that a sliding window covers, or None if a `Conv` cannot slide it."""
+    if not isinstance(taps.size, int) or taps.size < 1:
+        return None
+    span = (taps.size - 1) * taps.step + 1
+    if start == 0 and (dim - span) // positions.step + 1 == positions.size:
+        return dim
+    # With no positions, this length would be negative or reach outside the axis.
+    return (positions.size - 1) * positions.step + span if at_most(1, positions.size) else None
 
 
 def _grouped(x: Node, groups: Iterable[Iterable[int]]) -> Node:

@@ -8,6 +8,7 @@ import pytest
 
 from farm import ops
 from farm.ir import Graph, Symbol, document
+from farm.ir.dims import substitute
 from farm.ops.simplify import simplify
 from farm.planner.patches import state_convolutions
 from farm.planner.rewrites import rewrite
@@ -135,3 +136,16 @@ def test_attention_whose_weights_are_an_output_stays_written_out():
     graph = Graph(graph.inputs, (*graph.outputs, weights))
     assert not any(isinstance(node.op, ops.Attention) for node in rewrite(graph)[0].nodes)
     assert_runs_like_numpy(graph)
+
+
+def test_a_sum_over_no_windows_is_zero():
+    inputs = x, w = tensor(2), tensor(3, 0)
+    assert_runs_like_numpy(Graph(inputs, (ops.MatMul()(w, ops.Windows(0, 3, 1, 1)(x)),)))
+
+
+def test_patches_that_may_have_no_rows_need_no_negative_size():
+    n = Symbol("n")
+    inputs = x, w = tensor(n, 4), tensor(8, 3)
+    patches = ops.Concat(1)(*(ops.cut(x, {0: (start, 3, n // 3)}) for start in (0, 1)))
+    stated = state_convolutions(Graph(inputs, (ops.MatMul()(patches, w),)))
+    assert all(substitute(dim, {n: 0}) >= 0 for node in stated.nodes for dim in node.shape)
