@@ -30,7 +30,7 @@ ROOTS = {
     "gpu": ("farm.compiler.gpu", "farm.workers.verify.verifier", "farm.runtime.cuda.call"),
 }
 # These only report errors, so importing them changes no result.
-_IGNORED = ("farm.errors.", "farm.runtime.loader.undefined_symbols.")
+_IGNORED = ("farm.errors.", "farm.versions.", "farm.runtime.loader.undefined_symbols.")
 # These are covered, but what they import is not: it only finds devices, and loads and launches finished code.
 _LEAVES = ("farm.runtime.call", "farm.runtime.cuda", "farm.runtime.cuda.call")
 

@@ -73,7 +73,7 @@ def write(database: Database, path: Path) -> Exported:
         file.flush()
         with Path(file.name).open("rb") as written:
             checksum = _checksum(written)
-        os.pwrite(file.fileno(), _PREFIX.pack(_MAGIC, FORMAT.newest, checksum), 0)
+        os.pwrite(file.fileno(), _PREFIX.pack(_MAGIC, FORMAT.version_for(()), checksum), 0)
         os.fsync(file.fileno())  # its source may be deleted next
     return done
 

@@ -71,7 +71,7 @@ def convert(
     graph = simplify(source.graph)
     names = Names()
     tensors = {node: names.fresh(node.name or "weight") for node in graph.parameters}
-    if source.one_scope or graph.aliases:
+    if source.one_scope or graph.aliases:  # a manifest cannot order the readers and the writer of an input
         scopes = [_Scope(graph, list(tensors.values()), source.output_names, given)]
         in_place = {output: tensors[graph.inputs[target]] for output, target in graph.aliases}
         results = [in_place.get(n, name) for n, name in enumerate(source.output_names)]

@@ -23,16 +23,22 @@ class Alignment(NamedTuple):
     operands: tuple[AxisMap, ...]
     # The result's axes along which an element needs other positions than its own.
     mixes: tuple[int, ...] = ()
-    # The op's attributes that have an entry for each axis. Those named `axis` and `axes` number axes.
+    # The op's attributes that have an entry for each axis of the result. One named `shape` is that shape.
     per_axis: tuple[str, ...] = ()
+    # Its attributes that hold the number of an axis, or a sorted tuple of such numbers.
+    numbering: tuple[str, ...] = ()
 
     @classmethod
     def broadcast(
-        cls, operands: Sequence[TensorType], mixes: Iterable[int] = (), per_axis: tuple[str, ...] = ()
+        cls,
+        operands: Sequence[TensorType],
+        mixes: Iterable[int] = (),
+        per_axis: tuple[str, ...] = (),
+        numbering: tuple[str, ...] = (),
     ) -> Alignment:
         """Operands line up at their last axes, as in NumPy."""
         rank = max(x.rank for x in operands)
-        return cls(tuple(trailing(x.rank, rank) for x in operands), tuple(mixes), per_axis)
+        return cls(tuple(trailing(x.rank, rank) for x in operands), tuple(mixes), per_axis, numbering)
 
 
 def trailing(rank: int, result_rank: int) -> AxisMap:

@@ -9,9 +9,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from operator import attrgetter
 from typing import TypeAlias
+
+from farm.ir.lazy import cached_property
 
 Dim: TypeAlias = "int | Expr"
 Monomial: TypeAlias = "tuple[Atom, ...]"
@@ -79,7 +81,30 @@ class Expr:
         return hash(self.key)
 
     def __add__(self, other: Dim) -> Dim:
-        return _polynomial(_add({**self.terms}, other, 1)) if other else self
+        if isinstance(other, int):
+            return self._shifted(other) if other else self
+        return _polynomial(_add({**self.terms}, other, 1))
+
+    def _shifted(self, number: int) -> Dim:
+        """Most of a tile's indices differ only by a number. That term sorts first, so no sort is needed."""
+        rest = self._without_constant
+        if not (number := number + self.terms.get((), 0)):
+            return rest
+        result = Expr.__new__(Expr)
+        result.terms, result.key = (
+            {(): number, **rest.terms},
+            f"{number}*+{'1*' * isinstance(rest, Atom)}{rest.key}",
+        )
+        result._without_constant, result.symbols = rest, rest.symbols
+        return result
+
+    @cached_property
+    def _without_constant(self) -> Expr:
+        rest = (
+            _polynomial({atoms: c for atoms, c in self.terms.items() if atoms}) if () in self.terms else self
+        )
+        assert isinstance(rest, Expr)
+        return rest
 
     def __mul__(self, other: Dim) -> Dim:
         if isinstance(other, int):
@@ -98,7 +123,7 @@ class Expr:
         return self * -1
 
     def __sub__(self, other: Dim) -> Dim:
-        return _polynomial(_add({**self.terms}, other, -1)) if other else self
+        return self + -other if isinstance(other, int) else _polynomial(_add({**self.terms}, other, -1))
 
     def __rsub__(self, other: Dim) -> Dim:
         return _polynomial(_add({**terms_of(other)}, self, -1))

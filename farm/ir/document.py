@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import hashlib
 import typing
+from collections.abc import Callable
 from functools import cache
 from typing import Annotated, Any, Literal
 
@@ -22,6 +23,7 @@ from farm.ir.dims import Dim, Expr, Symbol, substitute
 from farm.ir.graph import Graph
 from farm.ir.node import Node, Op, parameter
 from farm.ir.types import DType, TensorType
+from farm.versions import Format, read_json
 
 Size = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 
@@ -61,6 +63,11 @@ class Document(_Record):
     symbols: list[SymbolDesc] = []
     aliases: list[tuple[Size, Size]] = []
     effects: list[Size] = []
+
+
+FORMAT: Format[Callable[[bytes], Document]] = Format(
+    "graph format", {1: msgspec.json.Decoder(Document).decode}
+)
 
 
 def digest(data: bytes) -> str:
@@ -116,7 +123,7 @@ def _document(graph: Graph, renamed: dict[Symbol, Symbol], labels: bool) -> Docu
 def decode(data: bytes) -> tuple[Graph, tuple[Symbol, ...]]:
     """The graph, and its symbols in the document's order. `farm.ops` must have been imported."""
     try:
-        document = msgspec.json.decode(data, type=Document)
+        document = read_json(FORMAT, data)
         symbols = _symbols(document)
         return _graph(document, symbols, 0), tuple(symbols.values())
     except (msgspec.MsgspecError, RecursionError, UnicodeDecodeError) as error:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 
 from farm.errors import FarmError
 from farm.ir.dims import Dim, Expr, Symbol, substitute, symbols_of
+from farm.ir.lazy import cached_property
 from farm.ir.node import Node, Op, Parameter, Part, Parts
 
 

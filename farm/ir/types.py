@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
-from functools import cached_property
 from typing import Any, Self, TypeAlias
 
 import numpy as np
 
 from farm.errors import FarmError
 from farm.ir.dims import Dim, product
+from farm.ir.lazy import cached_property
 
 Shape: TypeAlias = tuple[Dim, ...]
 Array: TypeAlias = np.ndarray[Any, Any]

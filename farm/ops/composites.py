@@ -170,7 +170,7 @@ class AlongAxes(Composite):
         check_shape(x, shape, f"{' and '.join(self.operands[1:])} do not broadcast to {x}")
 
     def align(self, operands: Sequence[TensorType]) -> Alignment | None:
-        return Alignment.broadcast(operands, self.axes)
+        return Alignment.broadcast(operands, self.axes, numbering=("axes",))
 
 
 class Softmax(AlongAxes, operands="x"): ...

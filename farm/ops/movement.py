@@ -162,7 +162,7 @@ class Concat(Op, pattern=Pattern.MOVEMENT):
         return first.with_shape((*before, total(x.shape[self.axis] for x in (first, *rest)), *after))
 
     def align(self, operands: Sequence[TensorType]) -> Alignment:
-        return Alignment.broadcast(operands, [self.axis])
+        return Alignment.broadcast(operands, [self.axis], numbering=("axis",))
 
     def reference(self, *operands: Array) -> Array:
         return np.concatenate(operands, self.axis)
@@ -198,7 +198,9 @@ class Gather(Op, pattern=Pattern.MOVEMENT):
     def align(self, operands: Sequence[TensorType]) -> Alignment | None:
         x, indices = operands
         return (
-            Alignment((tuple(range(x.rank)), (None,) * x.rank), (self.axis,)) if indices.rank == 1 else None
+            Alignment((tuple(range(x.rank)), (None,) * x.rank), (self.axis,), numbering=("axis",))
+            if indices.rank == 1
+            else None
         )
 
     def reference(self, x: Array, indices: Array) -> Array:

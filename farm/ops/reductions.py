@@ -27,7 +27,7 @@ class Reduction(Op):
 
     def align(self, operands: Sequence[TensorType]) -> Alignment:
         if self.keep_dims:
-            return Alignment.broadcast(operands, self.axes)
+            return Alignment.broadcast(operands, self.axes, numbering=("axes",))
         return Alignment((tuple(axis for axis in range(operands[0].rank) if axis not in self.axes),))
 
 

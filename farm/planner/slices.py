@@ -7,7 +7,6 @@ A classifier reads one token of its last layer, so most of that layer need not r
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import NamedTuple
 
 from farm import ops
@@ -42,7 +41,8 @@ def narrow(graph: Graph) -> Graph:
             for n, (x, read) in enumerate(zip(old.inputs, _reads(old, part), strict=True)):
                 if read and x not in parts:
                     operands[n] = read.of(operands[n])
-            op = replace(op, shape=part.shape(old.shape)) if isinstance(op, ops.Reshape | ops.Slice) else op
+            if old.alignment and "shape" in old.alignment.per_axis:
+                op = type(op)(**op.attributes | {"shape": part.shape(old.shape)})
         elif isinstance(op, ops.Slice) and (part := parts.get(old.inputs[0])):
             op = ops.Slice(_with(op.starts, part.axis, 0), op.steps, op.shape)
         else:

@@ -70,10 +70,9 @@ def on_transposed(node: Node, order: Permutation) -> Node:
     assert alignment
     old = node.op.attributes
     new: dict[str, Any] = {name: _permuted(old[name], order) for name in alignment.per_axis}
-    if "axis" in old:
-        new["axis"] = order.index(old["axis"])
-    if "axes" in old:
-        new["axes"] = tuple(sorted(map(order.index, old["axes"])))
+    for name in alignment.numbering:
+        axes = old[name]
+        new[name] = order.index(axes) if isinstance(axes, int) else tuple(sorted(map(order.index, axes)))
     pairs = zip(node.inputs, alignment.operands, strict=True)
     operands = (x if set(axes) == {None} else _transposed(x, order) for x, axes in pairs)
     return type(node.op)(**old | new)(*operands, name=node.name)

@@ -139,7 +139,8 @@ def _encode(bundle: Bundle) -> list[bytes | memoryview]:
         _Header(bundle.signature, plan, weights, targets, size, checksum.hexdigest(), bundle.requires)
     )
     header = header.ljust(aligned(_PREFIX.size + len(header)) - _PREFIX.size)
-    versions = FORMAT.version_for(bundle.requires), min(code.abi for code in bundle.code.values())
+    [convention] = {code.abi for code in bundle.code.values()}  # one farm built them all
+    versions = FORMAT.version_for(bundle.requires), convention
     prefix = _PREFIX.pack(_MAGIC, *versions, len(header), hashlib.sha256(header).digest())
     return [prefix, header, *pieces]
 

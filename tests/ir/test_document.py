@@ -39,7 +39,7 @@ def one_op(name, inputs=(0,), **attributes):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "not a valid graph document"),
+        ({"version": 2}, "version 2 of the graph format"),
         ({"extra": 1}, "not a valid graph document"),
         ({"output_desc": [5]}, "tensor 5 is read before it is defined"),
         ({"symbols": [{"low": 3, "high": 2}]}, "range is empty"),

@@ -77,6 +77,9 @@ UPDATES = {
         ),
         x.shape,
     ),
+    "twice": lambda x, at, row: ops.scatter(
+        ops.scatter(x, at, -row, REPLACE, ERROR), at, row, REPLACE, ERROR
+    ),
     "concat": lambda x, at, row: ops.Concat(0)(
         ops.cut(x, {0: (0, 1, ROW)}), row, ops.cut(x, {0: (ROW + 1, 1, ROWS - ROW - 1)})
     ),

@@ -134,7 +134,9 @@ def _run(graph: Graph, parameters: Sequence[Array], rng: np.random.Generator | N
 def _rounding_error(node: Node, operands: Sequence[Array], result: Array) -> Array | None:
     """How far a kernel may be from `result`, given the same operands. None if the op never rounds."""
     op, limits = node.op, np.finfo(result.dtype)
-    if isinstance(op, ops.ReduceSum | ops.ReduceProd | ops.MatMul):
+    if op.pattern in (Pattern.REDUCE, Pattern.CONTRACTION) and not isinstance(
+        op, ops.ReduceMax | ops.ReduceMin
+    ):
         # In any order: each step rounds a partial result, and those of a sum may later cancel.
         steps = (
             operands[0].shape[-1]

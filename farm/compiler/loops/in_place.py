@@ -54,7 +54,7 @@ def write_in_place(stages: list[Stage], output: Buffer) -> list[Stage]:
 
 def _changes_nothing(store: Store, output: Buffer) -> bool:
     value = store.value
-    is_copy = store.buffer == output and isinstance(value, Load) and value.buffer == output.overwrites
+    is_copy = store.buffer == output and isinstance(value, Load) and value.buffer.memory == output.memory
     return is_copy and value.dims == (store.offset,)
 
 

@@ -112,7 +112,8 @@ def _regroups(node: Node) -> bool:
 def _must_store(x: Node, operand: _Inlined, reader: Node, anchor: Node | None) -> bool:
     if isinstance(reader.op, ops.Concat):
         return False  # each of its operands gets a stage anyway
-    once = x.type.size == reader.type.size or isinstance(reader.op, ops.Slice | ops.Fold | ops.Pad | ops.Pack)
+    reads_once = reader.op.pattern is Pattern.REDUCE or isinstance(reader.op, ops.Slice | ops.Pad | ops.Pack)
+    once = reads_once or x.type.size == reader.type.size
     if operand.anchor:
         return (
             not once

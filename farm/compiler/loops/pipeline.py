@@ -25,7 +25,7 @@ from farm.compiler.loops.stage import Stage
 from farm.compiler.loops.strides import leading_axes
 from farm.compiler.loops.terms import Buffer, Guard, Load, Term, extent, unproved
 from farm.compiler.loops.writes import write_stages
-from farm.ir import Dim, Graph
+from farm.ir import Dim, Graph, Node
 from farm.ir.dims import product
 
 MAX_TERMS = 200  # LLVM's time grows faster than a loop body does
@@ -68,11 +68,7 @@ def _lower(graph: Graph, in_panels: bool) -> Iterator[Stage]:
     # Where a tensor is several arguments, the first holds it and the others are copies.
     buffers = dict(reversed([*zip(graph.parameters, passed, strict=False), *outputs]))
     stored = materialised_nodes(graph, read_before_updates(graph))
-    # A materialised node that is reshaped into an output is written straight into that output.
-    for node, _ in outputs:
-        if isinstance(node.op, ops.Reshape) and (x := node.inputs[0]) in stored and x not in buffers:
-            buffers[x] = buffers[node]
-            stored.remove(node)
+    _write_straight_to_outputs(graph, stored, buffers)
     lowering = Lowering(graph, buffers)
     for n, node in enumerate(graph.nodes):
         if node not in stored or node.type.size == 0:
@@ -81,6 +77,17 @@ def _lower(graph: Graph, in_panels: bool) -> Iterator[Stage]:
         yield from write_stages(node, buffer, lowering)
         buffers[node] = buffer
     yield from (copy(buffers[node], to) for node, to in outputs if buffers[node] != to and to.size != 0)
+
+
+def _write_straight_to_outputs(graph: Graph, stored: set[Node], buffers: dict[Node, Buffer]) -> None:
+    """Give an output's buffer to a materialised node that the output only reshapes, or scatters into."""
+    for node in reversed(graph.nodes):
+        if node in buffers and node.inputs and (x := node.inputs[0]) in stored and x not in buffers:
+            if isinstance(node.op, ops.Reshape):
+                buffers[x] = buffers[node]
+                stored.remove(node)
+            elif isinstance(node.op, ops.Scatter) and isinstance(x.op, ops.Scatter) and graph.is_read_once(x):
+                buffers[x] = buffers[node]
 
 
 def _fuse_loops(stages: list[Stage]) -> list[Stage]:

@@ -13,13 +13,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from farm import ops
 from farm.compiler.loops.strides import LANES, stride
 from farm.compiler.loops.terms import Apply, Buffer, Load, Lookup, Reduce, Store, Term, extent, subterms
 from farm.ir import Dim, Expr, Symbol
 from farm.ir.dims import substitute, symbols_of, typical
+from farm.ir.lazy import cached_property
 
 _GATHER_COST = 2  # instructions for each lane
 _HORIZONTAL_COST = 12  # instructions to fold one vector's lanes

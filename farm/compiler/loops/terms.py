@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import TypeAlias
 
 from farm.ir import Dim, DType, Op, Symbol
 from farm.ir.dims import at_most, symbols_of
+from farm.ir.lazy import cached_property
 
 # A guard is a condition, which holds where every one of its expressions is at least zero.
 Guard: TypeAlias = tuple[Dim, ...]
