@@ -16,7 +16,7 @@ else:
         """
 
         def __init__(self, compute: Callable[[Any], Any]) -> None:
-            self._compute, self.__doc__ = compute, compute.__doc__
+            self._compute = compute
 
         def __get__(self, instance: Any, owner: type | None = None) -> Any:
             if instance is None:
