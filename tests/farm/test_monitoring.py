@@ -7,6 +7,7 @@ from signal import SIGKILL
 import httpx
 
 from farm.cli.logs import JsonFormatter
+from farm.models.compilers import BACKENDS
 from tests.farm.cluster import client, eventually, write_kernels
 from tests.service.scraping import Scrape
 
@@ -28,7 +29,9 @@ def test_a_whole_farm_can_be_watched(cluster, postgres, redis, tmp_path):
     eventually(lambda: scrape()("farm_cache_hits_total", request="lookup"))
     found = scrape()
     assert [found(f"farm_cache_{x}_total", request="submit") for x in ("hits", "misses")] == [3, 3]
-    assert [found("farm_pool_workers", kind=x) for x in ("schedule", "generate", "build")] == [1, 1, 1]
+    # The one builder serves a queue for each back end.
+    workers = [found("farm_pool_workers", kind=x) for x in ("schedule", "generate", "build")]
+    assert workers == [1, 1, len(BACKENDS)]
     assert found("farm_job_seconds_count", kind="generate") == 3
 
     # Give uvicorn and Celery something to say.
