@@ -34,7 +34,9 @@ def store_winner(database, key, cpu=None):
     compiler = fingerprints.current().compiler
     with database.writing() as db:
         kernel = cache.read_kernels(db, [key])[key]
-        schedule = encode_knobs([msgspec.structs.replace(x, height=2) for x in Lowered(kernel).knobs("")])
+        schedule = encode_knobs(
+            [msgspec.structs.replace(x, height=2) for x in Lowered(kernel, target_named("host")).knobs("")]
+        )
         code = build(kernel, target_named(HOST), schedule)
         cache.add_tuned(db, compiler, "test", (key, HOST), cache.Tuned(schedule, cache.Built(code, 0)))
         standing = schedules.Standing(schedule, compiler, 0.003, 0.004, 9, True)

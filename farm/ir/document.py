@@ -63,6 +63,7 @@ class Document(_Record):
     symbols: list[SymbolDesc] = []
     aliases: list[tuple[Size, Size]] = []
     effects: list[Size] = []
+    exact: bool = False
 
 
 FORMAT: Format[Callable[[bytes], Document]] = Format(
@@ -116,6 +117,7 @@ def _document(graph: Graph, renamed: dict[Symbol, Symbol], labels: bool) -> Docu
         weight_desc=[tensor(node) for node in graph.weights],
         aliases=list(graph.aliases),
         effects=[ids[node] for node in graph.effects],
+        exact=graph.exact,
     )
 
 
@@ -166,6 +168,7 @@ def _graph(document: Document, symbols: dict[str, Symbol], depth: int) -> Graph:
         tuple(weights),
         tuple(document.aliases),
         tensors(document.effects),
+        document.exact,
     )
     graph.check_wiring()
     return graph

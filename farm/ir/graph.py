@@ -47,6 +47,7 @@ class Graph:
     weights: tuple[Node, ...] = ()
     aliases: tuple[tuple[int, int], ...] = ()
     effects: tuple[Node, ...] = ()
+    exact: bool = False  # the planner may change no result by more than the order of sums does
 
     @property
     def roots(self) -> tuple[Node, ...]:
@@ -130,7 +131,7 @@ class Graph:
             tuple(new[node] for node in nodes)
             for nodes in (self.inputs, self.outputs, self.weights, self.effects)
         )
-        graph = Graph(inputs, outputs, weights, self.aliases, effects)
+        graph = Graph(inputs, outputs, weights, self.aliases, effects, self.exact)
         return self if graph == self else graph  # which knows its nodes and their readers already
 
     def verify(self) -> None:

@@ -7,6 +7,25 @@ from typing import Literal
 
 
 @dataclass(frozen=True, kw_only=True)
+class DotProduct:
+    """An instruction that sums the products of `depth` neighbouring integers in each 32-bit lane.
+
+    With a depth of 4, the left operand is int8 and the right one unsigned. With less, they have any sign.
+    """
+
+    depth: int
+    intrinsics: tuple[str, ...] = ()  # LLVM's names for 4, 8 and 16 lanes, as far as they exist
+    bits: int = 8  # the most that the right operand may have, for the sums to be exact
+    accumulates: bool = False  # it takes the running total as its first operand
+    is_signed: bool = False  # it takes the right operand as signed, so one of 8 bits must be offset by 128
+    # It leaves two 16-bit sums in each lane, which these intrinsics then add.
+    widened_by: tuple[str, ...] = ()
+
+
+PORTABLE = DotProduct(depth=1)  # a multiplication and an addition
+
+
+@dataclass(frozen=True, kw_only=True)
 class Target:
     """Code asks what a target can do, and never which one it is."""
 
@@ -31,6 +50,10 @@ class Target:
     has_memory_operands: bool = True
     multiplies_by_lane: bool = False  # a vector can be multiplied by one lane of another
     has_nan_minimum: bool = False  # one instruction gives a minimum or a maximum that propagates NaN
+    dot_products: tuple[DotProduct, ...] = (PORTABLE,)  # best first, and the last takes any operands
+
+    # Of a variant: the target that it adds a CPU extension to. It holds only the kernels that gain.
+    baseline: str | None = None
 
     @property
     def is_gpu(self) -> bool:

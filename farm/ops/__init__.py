@@ -11,6 +11,7 @@ from farm.ops.indexing import *
 from farm.ops.layouts import *
 from farm.ops.leaves import *
 from farm.ops.movement import *
+from farm.ops.quantised import *
 from farm.ops.reductions import *
 from farm.ops.reference import *
 from farm.ops.sequential import *

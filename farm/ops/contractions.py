@@ -14,6 +14,8 @@ from farm.ir.dims import product
 from farm.ir.types import equate
 from farm.ops.elementwise import FLOATS, NUMBERS, common_dtype
 
+BYTES = frozenset({DType.INT8, DType.UINT8})
+
 
 class Contraction(Op):
     def products(self, operands: Sequence[TensorType]) -> Dim:
@@ -32,8 +34,12 @@ def _batch_axes(x: TensorType, rank: int) -> AxisMap:
 class MatMul(Contraction, pattern=Pattern.CONTRACTION):
     """Over the last two axes of operands that have at least two; the others broadcast."""
 
+    accumulator: DType | None = None  # int32, for exact sums of 8-bit operands of either sign
+
     def infer(self, a: TensorType, b: TensorType) -> TensorType:
-        dtype = common_dtype((a, b), NUMBERS)
+        dtype = self.accumulator or common_dtype((a, b), NUMBERS)
+        if self.accumulator and (dtype is not DType.INT32 or not {a.dtype, b.dtype} <= BYTES):
+            raise FarmError(f"it cannot sum products of {a.dtype} and {b.dtype} in {dtype}")
         if min(a.rank, b.rank) < 2:
             raise FarmError("both operands need at least two axes")
         equate(a.shape[-1], b.shape[-2], "the inner dimensions differ")
@@ -53,6 +59,8 @@ class MatMul(Contraction, pattern=Pattern.CONTRACTION):
         return operands[1].rank == 2
 
     def reference(self, a: Array, b: Array) -> Array:
+        if self.accumulator:  # float64 holds these sums exactly, and NumPy is far quicker with it
+            return np.asarray(a.astype(np.float64) @ b.astype(np.float64)).astype(np.int64).astype(np.int32)
         wide = DType(a.dtype.name).computed.numpy
         return np.asarray(np.ascontiguousarray(a, wide) @ np.ascontiguousarray(b, wide)).astype(a.dtype)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from farm.errors import FarmError
@@ -13,6 +13,8 @@ from farm.ops.contractions import Conv, MatMul, group_size
 from farm.ops.indexing import cut
 from farm.ops.movement import Windows
 from farm.ops.reductions import ReduceSum, Reduction
+
+_MATMUL = MatMul()
 
 
 class Window(NamedTuple):
@@ -66,7 +68,9 @@ def convolve(x: Node, filters: Node, windows: Sequence[Window], groups: int = 1)
     return Conv(strides, dilations, groups)(pad(x, (0, *before, 0), (0, *after, 0)), filters)
 
 
-def convolve_by_patches(op: Conv, x: Node, filters: Node) -> Node:
+def convolve_by_patches(
+    op: Conv, x: Node, filters: Node, multiply: Callable[[Node, Node], Node] = _MATMUL
+) -> Node:
     """A `Conv` in primitives: the filters times a view of the image that has a row for each window."""
     (count, *sizes, width), groups = filters.shape, op.groups
     each, depth = group_size(count, groups), product(sizes) * width
@@ -75,7 +79,7 @@ def convolve_by_patches(op: Conv, x: Node, filters: Node) -> Node:
     patches = transpose(slid, [0, *range(1, last, 2), *range(2, last, 2), last])
     if groups == 1:
         columns = transpose(reshape(filters, (count, depth)), (1, 0))
-        result = MatMul()(reshape(patches, (product(places), depth)), columns)
+        result = multiply(reshape(patches, (product(places), depth)), columns)
     elif width == 1:  # depthwise: groups share no work, so vectors run along them
         weights = reshape(transpose(filters, (*range(1, x.rank), 0)), (*sizes, groups, each))
         terms = widen(reshape(patches, (*patches.shape, 1))) * widen(weights)
@@ -83,7 +87,7 @@ def convolve_by_patches(op: Conv, x: Node, filters: Node) -> Node:
     else:
         rows = transpose(reshape(patches, (product(places), product(sizes), groups, width)), (2, 0, 1, 3))
         columns = transpose(reshape(filters, (groups, each, depth)), (0, 2, 1))
-        result = transpose(MatMul()(reshape(rows, (groups, product(places), depth)), columns), (1, 0, 2))
+        result = transpose(multiply(reshape(rows, (groups, product(places), depth)), columns), (1, 0, 2))
     return reshape(result, (*places, count))
 
 

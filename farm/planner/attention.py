@@ -31,7 +31,13 @@ def state_attention(graph: Graph, constants: Container[Node]) -> Graph:
         for scaled, bias in splits:
             scores, scale = _unscaled(scaled)
             inner = list(dict.fromkeys((scores, scaled, biased, weights)))
-            if is_batched(scores) and scores.shape == weights.shape and all(map(graph.is_read_once, inner)):
+            rounds = graph.exact and scaled.op == ops.Div
+            if (
+                not rounds
+                and is_batched(scores)
+                and scores.shape == weights.shape
+                and all(map(graph.is_read_once, inner))
+            ):
                 queries, keys, *rest = (rewritten[x] for x in (*scores.inputs, mixed.inputs[1], *bias))
                 name = Merged.of([*inner, mixed])
                 return ops.Attention(scale)(queries, ops.swap_last_axes(keys), *rest, name=name)

@@ -5,11 +5,13 @@ In `x + Exp(w)`, the plan's `init` routine computes `Exp(w)`, and each run reads
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import replace
 
 from farm import ops
 from farm.ir import Graph, Node, Pattern, parameter, topological_order
 from farm.ir.dims import typical
+from farm.planner.encodings import is_decoding
 
 SMALL_TENSOR = 1 << 20  # elements
 
@@ -23,6 +25,30 @@ def constant_nodes(graph: Graph) -> set[Node]:
         if not stays and constants.issuperset(node.inputs):
             constants.add(node)
     return constants
+
+
+def decoded_nodes(graph: Graph, constants: Container[Node]) -> set[Node]:
+    """The constants that are wider than their weights. Kernels decode these, so that weights stay narrow.
+
+    Vectors, such as biases, are too small to matter.
+    """
+    decoded: set[Node] = set()
+    for node in graph.nodes:
+        if node in constants and sum(dim != 1 for dim in node.shape) > 1:
+            is_moved = node.op.pattern is Pattern.VIEW or isinstance(node.op, ops.Pad)
+            if (
+                is_decoding(node)
+                or isinstance(node.op, ops.Fields)
+                or (is_moved and node.inputs[0] in decoded)
+            ):
+                decoded.add(node)
+    return decoded
+
+
+def wide_constants(graph: Graph) -> set[Node]:
+    """The constants that can be stored as they are."""
+    constants = constant_nodes(graph)
+    return constants - decoded_nodes(graph, constants)
 
 
 def hoist_constants(graph: Graph) -> tuple[Graph, list[Node]]:
@@ -43,7 +69,7 @@ def hoist_constants(graph: Graph) -> tuple[Graph, list[Node]]:
         inflated = typical(node.type.size) > max(largest[node], SMALL_TENSOR)
         return inflated or not node.inputs or isinstance(node.op, ops.Broadcast | ops.Reshape)
 
-    storable = {node for node in constants if not is_free(node)}
+    storable = {node for node in constants - decoded_nodes(graph, constants) if not is_free(node)}
     needed = [
         *(x for node in topological_order(graph.roots, storable) for x in node.inputs),
         *graph.outputs,

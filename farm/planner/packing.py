@@ -1,19 +1,25 @@
-"""Packing constant matrices: `MatMul(x, w)` becomes `MatMul(x, Unpack(Pack(w)))`, and the Pack is hoisted."""
+"""Packing constant matrices: `MatMul(x, w)` becomes `MatMul(x, Unpack(Pack(w)))`, and the Pack is hoisted.
+
+A quantised or 16-bit matrix is packed as it is, and decoded by the kernel. Integers are first gathered into
+32-bit words down each column, so that a lane is a column at any width:
+
+    Dequantize(q, zero, scale)    becomes    Dequantize(Fields(Unpack(Pack(Words(q)))), zero, scale)
+"""
 
 from __future__ import annotations
 
 from collections.abc import Container
+from dataclasses import replace
 from functools import cache
 
 from farm import ops
 from farm.ir import Graph, Node
 from farm.ir.dims import typical
+from farm.planner.encodings import find_encoding
 
 
 def pack_matrices(graph: Graph, constants: Container[Node]) -> Graph:
-    @cache
-    def packed(matrix: Node) -> Node:
-        return ops.Unpack(matrix.shape[-1])(ops.Pack(ops.PANEL)(matrix, name=matrix.name))
+    packed = cache(_packed)
 
     def rule(old: Node, node: Node) -> Node:
         if not isinstance(node.op, ops.MatMul | ops.Winograd) or old in constants:
@@ -26,3 +32,29 @@ def pack_matrices(graph: Graph, constants: Container[Node]) -> Graph:
         return node
 
     return graph.rewrite(rule)
+
+
+def _packed(matrix: Node) -> Node:
+    found = find_encoding(matrix)
+    if found is None:
+        return _through_panels(matrix)
+    if not found.factors:
+        return replace(found, values=_through_panels(found.values)).decoded(matrix.dtype)
+    values = ops.crop(in_words(found.values, found.bits), matrix.shape)
+    return replace(found, values=values, factors=tuple(map(in_panels, found.factors))).decoded(matrix.dtype)
+
+
+def _through_panels(matrix: Node) -> Node:
+    return ops.Unpack(matrix.shape[-1])(ops.Pack(ops.PANEL)(matrix, name=matrix.name))
+
+
+def in_panels(factor: Node) -> Node:
+    """A scale or a zero point for each block is read along with the weights, so it is packed as they are."""
+    return factor if 1 in factor.shape[-2:] else _through_panels(factor)
+
+
+def in_words(matrix: Node, bits: int) -> Node:
+    """A view of the integer matrix once it is packed, with rows of zeros after it to fill the last words."""
+    rows = matrix.rank - 2
+    words = ops.Words(rows, bits)(ops.pad_axis_to(matrix, rows, 32 // bits), name=matrix.name)
+    return ops.Fields(rows, bits, matrix.dtype)(_through_panels(words))

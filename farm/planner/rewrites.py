@@ -14,11 +14,13 @@ from farm.ir import Graph, Node
 from farm.ops.simplify import simplify
 from farm.planner.attention import state_attention
 from farm.planner.convolutions import lower_convolutions
-from farm.planner.hoisting import constant_nodes, hoist_constants
+from farm.planner.hoisting import constant_nodes, hoist_constants, wide_constants
+from farm.planner.integers import requantise_by_reciprocals, use_integers
 from farm.planner.packing import pack_matrices
 from farm.planner.patches import state_convolutions
 from farm.planner.scales import fold_scales
 from farm.planner.slices import narrow
+from farm.planner.subnormals import flush_subnormals
 from farm.planner.transposes import sink_transposes
 
 
@@ -26,7 +28,13 @@ def rewrite(graph: Graph) -> tuple[Graph, list[Node]]:
     """Takes a simplified graph. Gives what is left for each run, and the nodes that are its weights."""
     stated = state_convolutions(state_attention(graph, constant_nodes(graph)))
     graph = sink_transposes(narrow(graph if stated is graph else simplify(stated)))
-    for each in (fold_scales, lower_convolutions, pack_matrices, _rewrite_bodies):
+    if any(isinstance(node.op, ops.Dequantize) for node in graph.nodes):
+        graph = requantise_by_reciprocals(graph, constant_nodes(graph))
+        graph = simplify(use_integers(graph, constant_nodes(graph)))
+    for each in () if graph.exact else (fold_scales, flush_subnormals):
+        graph = each(graph, wide_constants(graph))
+    graph = lower_convolutions(graph, () if graph.exact else wide_constants(graph))
+    for each in (pack_matrices, _rewrite_bodies):
         graph = each(graph, constant_nodes(graph))
     return hoist_constants(graph)
 
@@ -45,7 +53,7 @@ def _rewrite_bodies(graph: Graph, constants: Container[Node]) -> Graph:
         hoisted: list[Node] = []
         for body in op.bodies:
             inputs, weights = (tuple(body.inputs[n] for n in chosen) for chosen in (varying, fixed))
-            remainder, stored = rewrite(replace(body, inputs=inputs, weights=weights))
+            remainder, stored = rewrite(replace(body, inputs=inputs, weights=weights, exact=graph.exact))
             actual = {body.inputs[n]: operands[n] for n in fixed}
             remainders.append(remainder)
             hoisted += Graph(weights, tuple(stored)).replace_tensors(actual).outputs

@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from farm import ops
 from farm.ir import Graph, Node, Pattern, topological_order
 from farm.ir.subgraph import Subgraph
+from farm.planner.encodings import is_decoding
 from farm.planner.merging import merge_scopes
 from farm.planner.scopes import MAX_NODES, Boundary, Scope
 
@@ -63,8 +64,8 @@ def _epilogue_ends(graph: Graph) -> set[Node]:
     for node in reversed(graph.nodes):
         ends = {last[reader] if continues(node, reader) else node for reader in graph.readers[node]}
         end = ends.pop() if len(ends) == 1 and node not in graph.output_set else node
-        # A reshape at the very end belongs to whoever reads it.
-        last[node] = node if isinstance(end.op, ops.Reshape) else end
+        # A reshape or a decoding at the very end belongs to whoever reads it.
+        last[node] = node if isinstance(end.op, ops.Reshape | ops.Dequantize) else end
     return {last[node] for node in graph.nodes if _is_dense(node)}
 
 
@@ -76,10 +77,21 @@ def _long_views(graph: Graph) -> set[Node]:
     return {node for node, count in depth.items() if count % MAX_REPEATED_VIEWS == 0}
 
 
+def _decoded_weights(graph: Graph) -> set[Node]:
+    """Weights, and what views or decodes them. Each scope does that for itself, so that they stay narrow."""
+    found = set(graph.weights)
+    for node in graph.nodes:
+        is_light = node.op.pattern is Pattern.VIEW or is_decoding(node)
+        if isinstance(node.op, ops.Unpack | ops.Fields) or (is_light and node.inputs[0] in found):
+            found.add(node)
+    return found
+
+
 def _boundaries(graph: Graph, fuse: bool) -> dict[Node, Boundary]:
     epilogue_ends, long_views = _epilogue_ends(graph), _long_views(graph)
     controls = [node for node in graph.nodes if node.op.pattern is Pattern.CONTROL]
     controlled = {x for node in controls for x in (node, *node.inputs)}
+    weights = _decoded_weights(graph)
     uses: dict[Node, _Use] = {}
 
     def boundary(node: Node) -> Boundary | None:
@@ -94,6 +106,10 @@ def _boundaries(graph: Graph, fuse: bool) -> dict[Node, Boundary]:
         if node.op.pattern is Pattern.VIEW:
             return Boundary.LONG_VIEW if node in long_views else None
         use = uses[node]
+        if node in weights or (
+            isinstance(node.op, ops.Dequantize) and is_decoding(node) and not use.through_dense
+        ):
+            return None  # reading the narrow tensor again is quicker than storing the wide one
         if use.scope is None:
             return Boundary.SHARED
         if use.through_dense:

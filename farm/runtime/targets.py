@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection
+from dataclasses import replace
 from functools import cache, partial
 from itertools import takewhile
 from pathlib import Path
 
 from farm.errors import FarmError
-from farm.ir.target import Target
+from farm.ir.target import DotProduct, Target
 
 __all__ = [
     "TARGETS",
+    "VARIANTS",
     "Target",
     "best_target",
     "cpu_model",
@@ -27,7 +29,19 @@ _V4 = (*_V3, "AVX512F", "AVX512BW", "AVX512CD", "AVX512DQ", "AVX512VL")
 
 _MODEL_FIELDS = ("vendor_id", "cpu family", "model", "CPU implementer", "CPU part")  # x86's, then Arm's
 
-_x86 = partial(Target, backend="cpu", triple="x86_64-unknown-linux-gnu")
+_PMADDWD = ("x86.sse2.pmadd.wd", "x86.avx2.pmadd.wd", "x86.avx512.pmaddw.d.512")
+_PMADDUBSW = ("x86.ssse3.pmadd.ub.sw.128", "x86.avx2.pmadd.ub.sw", "x86.avx512.pmaddubs.w.512")
+_VNNI = DotProduct(
+    depth=4, intrinsics=tuple(f"x86.avx512.vpdpbusd.{bits}" for bits in (128, 256, 512)), accumulates=True
+)
+_SDOT = DotProduct(depth=4, intrinsics=("aarch64.neon.sdot",), accumulates=True, is_signed=True)
+# pmaddubsw saturates at 16 bits, so full bytes are widened and go through pmaddwd instead.
+_X86_DOTS = (
+    DotProduct(depth=4, intrinsics=_PMADDUBSW, bits=7, widened_by=_PMADDWD),
+    DotProduct(depth=2, intrinsics=_PMADDWD),
+)
+
+_x86 = partial(Target, backend="cpu", triple="x86_64-unknown-linux-gnu", dot_products=_X86_DOTS)
 # PTX 7.8 is the first with sm_90, and drivers from CUDA 11.8 on read it.
 _cuda = partial(
     Target, backend="gpu", triple="nvptx64-nvidia-cuda", features=("ptx78",), vector_bytes=16, registers=255
@@ -62,6 +76,28 @@ TARGETS = {
         ),
         _cuda(name="cuda-sm80", cpu="sm_80", capability=80),
         _cuda(name="cuda-sm90", cpu="sm_90", capability=90),
+    )
+}
+
+
+def _variant(baseline: str, extension: str, feature: str, flag: str, dot: DotProduct) -> Target:
+    base = TARGETS[baseline]
+    return replace(
+        base,
+        name=f"{baseline}+{extension}",
+        baseline=baseline,
+        features=(*base.features, feature),
+        needs=(*base.needs, flag),
+        dot_products=(dot, *base.dot_products),
+    )
+
+
+VARIANTS = {
+    variant.name: variant
+    for variant in (
+        _variant("x86-64-v3", "vnni", "avxvnni", "AVXVNNI", _VNNI),
+        _variant("x86-64-v4", "vnni", "avx512vnni", "AVX512VNNI", _VNNI),
+        _variant("aarch64", "dotprod", "dotprod", "ASIMDDP", _SDOT),
     )
 }
 

@@ -9,6 +9,7 @@ from farm.workers.expanders import expand
 from tests.compiler.fences import call_fenced
 from tests.random_graphs import symbol_values
 
+HOST = runnable_targets()[0]
 each_target = pytest.mark.parametrize("target", runnable_targets(), ids=lambda target: target.name)
 
 

@@ -12,7 +12,7 @@ from farm.ir import Graph, Symbol
 from farm.ir.document import encode
 from farm.runtime.call import call_kernel
 from farm.workers.expanders import expand
-from tests.compiler.kernels import compiled, each_target, run_formula, tensor
+from tests.compiler.kernels import HOST, compiled, each_target, run_formula, tensor
 
 
 def normal(*shape, dtype=np.float32):
@@ -122,7 +122,7 @@ def test_attention(symbolic, target):
 
 @pytest.mark.parametrize("length", [128, Symbol("length", 1, 512), Symbol("length")])
 def test_attention_keeps_no_score_tensor_in_memory(length):
-    (group,) = make_groups(make_stages(expand(attention(2, length))))
+    (group,) = make_groups(make_stages(expand(attention(2, length)), HOST))
     written = {buffer for stage in group.stages for buffer in stage.writes if buffer.argument is None}
     assert group.row.high + 1 == 2 * 8
     assert written == set(group.private)
@@ -130,7 +130,7 @@ def test_attention_keeps_no_score_tensor_in_memory(length):
 
 @pytest.mark.parametrize("length", [512, Symbol("length")])
 def test_attention_keeps_the_scores_of_only_a_few_queries(length):
-    (group,) = make_groups(make_stages(expand(attention(2, length))))
+    (group,) = make_groups(make_stages(expand(attention(2, length)), HOST))
     assert group.blocking.line.high + 1 == length
     scores = {buffer for buffer in group.private if buffer.size == 2 * 8 * length * length}
     assert scores and scores <= set(group.blocking.private)

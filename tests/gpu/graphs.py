@@ -29,7 +29,7 @@ class Emulated:
 
     @property
     def kinds(self):
-        launches = (launch for kernel in self.kernels for launch in Scheduled(kernel).schedules)
+        launches = (launch for kernel in self.kernels for launch in Scheduled(kernel, GPUS[-1]).schedules)
         return {kind for launch in launches for kind, _ in describe_launch(launch)}
 
     def __call__(self, *arrays):

@@ -12,7 +12,7 @@ from farm.ir import DType, Graph, Op, Pattern, Symbol
 from farm.planner.split import split
 from farm.runtime.targets import runnable_targets
 from farm.workers.expanders import expand
-from tests.compiler.kernels import compiled, each_target, tensor
+from tests.compiler.kernels import HOST, compiled, each_target, tensor
 from tests.random_graphs import random_graph
 
 HALF = DType.FLOAT16
@@ -233,7 +233,7 @@ def test_a_layout_fuses_with_its_neighbours(format, shape, options, inward):
     graph = Graph((x,), (moved + 1,))
     assert len(split(graph)) == 1
     # Groups take more reshapes than the compiler puts in one index, so their kernel has a temporary.
-    assert len(make_stages(expand(graph))) <= 1 + ("groups" in options)
+    assert len(make_stages(expand(graph), HOST)) <= 1 + ("groups" in options)
 
 
 @pytest.mark.parametrize(

@@ -56,10 +56,10 @@ def transpose(size):
 
 def check_random_knobs(graph, rng):
     kernel, _ = generate(document.encode(graph))
-    lowered, target = Lowered(kernel), rng.choice(runnable_targets())
+    lowered = Lowered(kernel, target := rng.choice(runnable_targets()))
     knobs = [Knobs(**{name: rng.choice(x) for name, x in choices().items()}) for _ in lowered.stages]
     schedule = encode_knobs(knobs)
-    assert verify(kernel, lowered.build(target, schedule), target) is None, (target.name, schedule)
+    assert verify(kernel, lowered.build(schedule), target) is None, (target.name, schedule)
 
 
 @pytest.mark.parametrize("seed", range(8))

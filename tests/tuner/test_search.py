@@ -93,7 +93,7 @@ def test_an_old_winner_stays_unless_the_default_beats_it(speeds, seconds, best):
 def test_a_candidate_that_cannot_be_built_has_lost(speeds, monkeypatch):
     taller = encode_knobs([Knobs(height=4)])
     built = {x: build(KERNEL, HOST, x) for x in ("", taller)}
-    monkeypatch.setattr(Lowered, "build", lambda _, target, schedule: built[schedule])
+    monkeypatch.setattr(Lowered, "build", lambda _, schedule: built[schedule])
     speeds[built[taller]] = 0.5
     assert step(progress=Progress(SHORT)).best == ""
     assert step(progress=step(seeds=[SHORT]), seeds=[SHORT, taller]).best == taller
@@ -107,7 +107,7 @@ def test_a_lucky_start_is_not_confirmed(speeds):
 
 def test_fast_code_that_is_wrong_never_wins(speeds, monkeypatch):
     wrong, right = build(document.encode(dense(24, activation=ops.Abs)), HOST), build(KERNEL, HOST)
-    monkeypatch.setattr(Lowered, "build", lambda _, target, schedule: wrong if schedule else right)
+    monkeypatch.setattr(Lowered, "build", lambda _, schedule: wrong if schedule else right)
     speeds[wrong] = 0.5
     assert step(seeds=[SHORT]).best == step(progress=Progress(SHORT)).best == ""
 
@@ -121,13 +121,13 @@ def test_a_dynamic_kernel_must_not_lose_at_another_size(speeds, slow_at, best):
 
 def test_a_schedule_that_would_idle_threads_is_refused():
     coarse = encode_knobs([Knobs(task_work=1 << 19)])
-    assert Space(Lowered(square(1 << 19)), HOST).identity(coarse) is None
-    assert Space(Lowered(square(1 << 24)), HOST).identity(coarse) is not None
+    assert Space(Lowered(square(1 << 19), HOST)).identity(coarse) is None
+    assert Space(Lowered(square(1 << 24), HOST)).identity(coarse) is not None
 
 
 def test_threads_must_have_work_at_a_dynamic_kernels_smaller_sizes_too():
     x = tensor(Symbol("rows", 1, 128), 1 << 13)
-    space = Space(Lowered(document.encode(Graph((x,), (ops.Tanh(x),)))), HOST)
+    space = Space(Lowered(document.encode(Graph((x,), (ops.Tanh(x),))), HOST))
     assert space.identity(encode_knobs([Knobs(task_work=1 << 19)])) is None
 
 

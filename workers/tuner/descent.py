@@ -37,8 +37,8 @@ def search(
 
     `on_trial` is told beforehand where to resume if the candidate kills this process.
     """
-    lowered = Lowered(kernel)
-    space, judge = Space(lowered, target), Judge(kernel, lowered, target)
+    lowered = Lowered(kernel, target)
+    space, judge = Space(lowered), Judge(kernel, lowered, target)
     seeds = [fitted for seed in seeds for fitted in space.fitted(seed)]
     if not progress.tried:
         old_winner = progress.best

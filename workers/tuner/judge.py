@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import statistics
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache
 
 from farm.compiler.cpu import Lowered
 from farm.errors import FarmError, contained
@@ -21,7 +21,7 @@ SCREENING_ODDS, CONFIRMING_ODDS = 5, 100
 class Judge:
     def __init__(self, kernel: bytes, lowered: Lowered, target: Target) -> None:
         self._verifier = Verifier(kernel, target)
-        self._build = lru_cache(maxsize=4)(partial(lowered.build, target))
+        self._build = lru_cache(maxsize=4)(lowered.build)
         self._sizes = sizes = trial_sizes(lowered.graph)
         self._bench = cache(lambda n: Bench(lowered.graph, sizes[n], target))
 

@@ -16,7 +16,6 @@ from farm.compiler.loops.terms import extent
 from farm.errors import FarmError, contained
 from farm.ir import Graph, Symbol, document
 from farm.ir.dims import TYPICAL_DIMENSION, substitute, typical
-from farm.runtime.targets import Target
 from farm.workers.verify.samples import affordable_sizes
 
 DIMENSIONS = (TYPICAL_DIMENSION, 11, 1, 4 * TYPICAL_DIMENSION)
@@ -48,12 +47,12 @@ class _StageList(msgspec.Struct):
 class Space:
     """A move sets one knob of one stage. The most promising moves come first."""
 
-    def __init__(self, lowered: Lowered, target: Target) -> None:
-        self._lowered, self._target = lowered, target
+    def __init__(self, lowered: Lowered) -> None:
+        self._lowered = lowered
         self._sizes = trial_sizes(lowered.graph)
         stages = sorted(range(len(lowered.stages)), key=lambda n: -_cost(lowered.stages[n]))[:MOST_STAGES]
         self.moves = [(n, name, x) for name, values in choices().items() for n in stages for x in values]
-        default = self._tasks(lowered.schedules(target, lowered.knobs("")))
+        default = self._tasks(lowered.schedules(lowered.knobs("")))
         self._least_tasks = [TASK_SHARE * min(tasks, AMPLE_TASKS) for tasks in default]
 
     def moved(self, schedule: str, move: int) -> str:
@@ -80,7 +79,7 @@ class Space:
         """A digest of the loops that a schedule gives, or None if the schedule must not be tried."""
         try:
             with contained():
-                loops = self._lowered.schedules(self._target, self._lowered.knobs(schedule))
+                loops = self._lowered.schedules(self._lowered.knobs(schedule))
         except FarmError:  # it is stale, or the compiler fails on it
             return None
         if any(tasks < least for tasks, least in zip(self._tasks(loops), self._least_tasks, strict=True)):

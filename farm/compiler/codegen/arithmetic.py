@@ -43,6 +43,8 @@ def _absolute(x: Value) -> Value:
 
 def _shifted(shift: Callable[[Value, Value], Value], x: Value, amount: Value, beyond: Value | int) -> Value:
     top = x.dtype.size * 8 - 1
+    if amount.number is not None and 0 <= amount.number <= top:
+        return shift(x, amount)
     return (amount & top).equals(amount).select(shift(x, amount & top), beyond)
 
 
@@ -112,6 +114,8 @@ class Arithmetic(Conversions):
     def apply(self, op: Op, *args: Value) -> Value:
         if isinstance(op, ops.Cast):
             return self.cast(args[0], op.dtype)
+        if isinstance(op, ops.Quantize):
+            return self._quantise(op, *args)
         if (
             op == ops.Pow
             and args[1].number is not None
@@ -123,6 +127,14 @@ class Arithmetic(Conversions):
         if rule := special.get(op) or _RULES.get(op):
             return rule(*args)
         return self._library("fmod" if op == ops.Rem else op.name.lower(), *args)
+
+    def _quantise(self, op: ops.Quantize, steps: Value, zero: Value) -> Value:
+        """Clamping first leaves a number so small that adding a large one rounds it, into the low bits."""
+        low, high = (limit - self.cast(zero, steps.dtype) for limit in ops.integer_range(zero.dtype, op.bits))
+        steps = (steps > low).select(steps, low)
+        steps = (steps < high).select(steps, high)
+        whole, mantissa = (DType.INT32, 23) if steps.dtype is DType.FLOAT32 else (DType.INT64, 52)
+        return self.cast((steps + 1.5 * 2**mantissa).bitcast(whole) + self.cast(zero, whole), zero.dtype)
 
     def _library(self, name: str, *args: Value) -> Value:
         """A library's function, in float64, lane by lane."""

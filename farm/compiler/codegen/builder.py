@@ -129,6 +129,11 @@ class Value:
     def bitcast(self, to: DType) -> Value:
         return self.convert("bitcast", to)
 
+    def reinterpret(self, to: DType) -> Value:
+        """The same bits, in lanes of another size."""
+        lanes = self.lanes * self.dtype.size // to.size
+        return self.function.pure(to, lanes, f"bitcast {self} to {type_text(to, lanes)}", self)
+
     def select(self, a: Operand, b: Operand) -> Value:
         """`a` where this is true, else `b`."""
         f = self.function

@@ -62,6 +62,8 @@ class Conversions:
         source = x.dtype
         if to is DType.BOOL:
             return x.differs(0)
+        if x.number is not None and 0 <= x.number < 128 and not source.is_float and not to.is_float:
+            return x.function.constant(x.number, to, x.lanes)
         if to != to.computed:
             single = (
                 _round_to_odd(x) if (source, to) == (DType.FLOAT64, DType.FLOAT16) else self.cast(x, _F32)

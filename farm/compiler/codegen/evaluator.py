@@ -8,12 +8,14 @@ from dataclasses import dataclass
 
 from farm.compiler.codegen.arithmetic import Arithmetic
 from farm.compiler.codegen.builder import Loop, Value
+from farm.compiler.codegen.dots import add_dot_products
 from farm.compiler.codegen.memory import Memory
 from farm.compiler.loops.stage import Stage
 from farm.compiler.loops.terms import (
     Apply,
     Buffer,
     Checked,
+    Dot,
     Guard,
     Inside,
     Load,
@@ -84,6 +86,12 @@ class Evaluator:
         match term:
             case Apply():
                 return self._arithmetic.apply(term.op, *(self._value(arg, point) for arg in term.args))
+            case Dot():
+                return self._dot(term, point, self._f.constant(0, DType.INT32))
+            case Load() if term.width > 1:
+                return memory.load(
+                    memory.as_words(term.buffer), substitute(term.position, point.at), dims[1:], point.tail
+                )
             case Load():
                 return self._arithmetic.widen(
                     memory.load(term.buffer, dims[0], dims[1:], point.tail), term.buffer.dtype
@@ -102,6 +110,9 @@ class Evaluator:
             fault = self._f.call("llvm.vector.reduce.or", DType.BOOL, 1, fault & memory.holds(point.tail))
         self._fail(fault, point)
         return self._value(term.args[1], point)
+
+    def _dot(self, dot: Dot, point: Point, total: Value) -> Value:
+        return add_dot_products(dot, [self._value(word, point) for word in dot.args], total)
 
     def _looked_up(self, lookup: Lookup, point: Point) -> Point:
         (symbol,) = lookup.binds

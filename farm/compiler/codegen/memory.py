@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import reduce
 
 from farm.compiler.codegen.builder import Function, Value, type_text
@@ -9,7 +10,7 @@ from farm.compiler.codegen.conversions import stored_type
 from farm.compiler.codegen.indices import Indices
 from farm.compiler.loops.strides import slope
 from farm.compiler.loops.terms import Buffer, Guard
-from farm.ir import Dim, Symbol
+from farm.ir import Dim, DType, Symbol
 from farm.ir.dims import minimum, substitute, terms_of
 
 ZEROS = "@zeros = private unnamed_addr constant [128 x i8] zeroinitializer, align 64"
@@ -52,6 +53,13 @@ class Memory(Indices):
             return None
         lasts = [substitute(dim, {lane: 0}) for dim in tail]
         return [{lane: reduce(minimum, [*lasts, n])} for n in range(self.values[lane].lanes)]
+
+    def as_words(self, buffer: Buffer) -> Buffer:
+        """The same memory, as 32-bit elements."""
+        width, (pointer, first) = 4 // buffer.dtype.size, self.bases[buffer]
+        words = replace(buffer, dtype=DType.UINT32, size=buffer.size // width)
+        self.bases[words] = pointer, first // width
+        return words
 
     def address(self, buffer: Buffer, offset: Dim) -> Value:
         pointer, first = self.bases[buffer]

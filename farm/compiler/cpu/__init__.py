@@ -18,43 +18,45 @@ from farm.runtime.loader import undefined_symbols
 
 
 class Lowered:
-    """A kernel's loop nests, which no target or schedule changes. A tuner builds many schedules from one."""
+    """A kernel's loop nests, which no schedule changes. A tuner builds many schedules from one."""
 
-    def __init__(self, kernel: bytes) -> None:
+    def __init__(self, kernel: bytes, target: Target) -> None:
+        self.target = target
         self.graph, self.symbols = document.decode(kernel)
-        self.groups = make_groups(make_stages(self.graph))
+        self.groups = make_groups(make_stages(self.graph, target))
         self.stages = [stage for group in self.groups for stage in group.stages]
 
     def knobs(self, schedule: str) -> list[Knobs]:
         """Raises `StaleSchedule` if the schedule does not fit."""
         return decode_knobs(schedule, len(self.stages))
 
-    def schedules(self, target: Target, knobs: Sequence[Knobs]) -> list[Schedule]:
+    def schedules(self, knobs: Sequence[Knobs]) -> list[Schedule]:
         rest = iter(knobs)
         return [
-            choose_schedule(group, target, list(islice(rest, len(group.stages)))) for group in self.groups
+            choose_schedule(group, self.target, list(islice(rest, len(group.stages))))
+            for group in self.groups
         ]
 
-    def llvm_ir(self, target: Target, schedule: str) -> str:
-        schedules = self.schedules(target, self.knobs(schedule))
-        return emit_module(self.groups, schedules, self.symbols, open_sizes(self.graph), target)
+    def llvm_ir(self, schedule: str) -> str:
+        schedules = self.schedules(self.knobs(schedule))
+        return emit_module(self.groups, schedules, self.symbols, open_sizes(self.graph), self.target)
 
-    def build(self, target: Target, schedule: str) -> bytes:
-        artifact = emit_object(self.llvm_ir(target, schedule), target)
+    def build(self, schedule: str) -> bytes:
+        artifact = emit_object(self.llvm_ir(schedule), self.target)
         if missing := undefined_symbols(artifact):
             raise RuntimeError(f"the code calls {', '.join(missing)}, which no loader supplies")
         return artifact
 
 
 def build(kernel: bytes, target: Target, schedule: str) -> bytes:
-    return Lowered(kernel).build(target, schedule)
+    return Lowered(kernel, target).build(schedule)
 
 
 def llvm_ir(kernel: bytes, target: Target, schedule: str) -> str:
-    return Lowered(kernel).llvm_ir(target, schedule)
+    return Lowered(kernel, target).llvm_ir(schedule)
 
 
 def describe(kernel: bytes, target: Target, schedule: str) -> str:
-    lowered = Lowered(kernel)
-    pairs = zip(lowered.groups, lowered.schedules(target, lowered.knobs(schedule)), strict=True)
+    lowered = Lowered(kernel, target)
+    pairs = zip(lowered.groups, lowered.schedules(lowered.knobs(schedule)), strict=True)
     return "\n".join(line for pair in pairs for line in describe_group(*pair))

@@ -30,14 +30,15 @@ def next_panels(stage: Stage, tiling: Tiling) -> list[Load]:
     row = next(along for along in reuse.rows if along.name in tiling.unroll)
     (reduce,) = stage.reduces
     columns = math.prod(tiling.step(along.name) for along in reuse.columns)
-    depth, height = product(reduce.dims), tiling.step(row.name)
+    depth, height = reuse.streamed.buffer.panel_rows, tiling.step(row.name)
     rows: Dim = minimum(tiling.prefetch_rows, extent(row)) if tiling.prefetch_rows else extent(row)
     needed = ceil_divide(columns, ceil_divide(rows, height))
-    lines = min(-(-typical(needed) // ops.PANEL), MAX_LINES)
+    each = max(typical(depth) // typical(product(reduce.dims)), 1)  # rows of a panel that one step reads
+    lines = min(-(-typical(needed) * each // ops.PANEL), MAX_LINES * each)
     start = substitute(reuse.streamed.offset, dict.fromkeys(reduce.binds, 0))
     tile = (row % tiling.prefetch_rows if tiling.prefetch_rows else row) // height
     steps = tile * depth + (reuse.streamed.offset - start) // ops.PANEL
-    first = start + columns * depth + steps * minimum(needed, lines * ops.PANEL)
+    first = start + columns * depth + steps * minimum(needed, lines * ops.PANEL // each)
     return [
         Load(reuse.streamed.dtype, reuse.streamed.buffer, dims=(first + n * ops.PANEL,)) for n in range(lines)
     ]

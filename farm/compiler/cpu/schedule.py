@@ -22,19 +22,20 @@ from farm.compiler.loops.materialise import cost
 from farm.compiler.loops.reuse import broadcast_loads, sliding_axis, transposed_axis
 from farm.compiler.loops.stage import Reuse, Stage
 from farm.compiler.loops.strides import LANES
-from farm.compiler.loops.terms import Apply, extent
+from farm.compiler.loops.terms import Apply, Position, extent, subterms
 from farm.ir import Symbol
-from farm.ir.dims import bounds, typical
+from farm.ir.dims import bounds, symbols_of, typical
 from farm.ir.target import Target
 
 UNROLLED_WORK = 12  # a body with more instructions than this is unrolled less
 FOLDED_WORK, MAX_FOLDED_ROWS = 32, 8  # limits on the rows that are reduced in one tile
 TRANSPOSE_BLOCK = 64
+MAX_FIELDS = 8
 MIN_LANE_BYTES = 4  # narrower elements get no more lanes, so that a panel is a whole number of vectors
 ENOUGH_TASKS = 32
 STREAMING_ELEMENTS = 1 << 17
 STREAMING_LANES = 8  # measured: such loops are 3 to 10% faster than with 512-bit vectors
-MAX_TILE_ROWS = 12
+MIN_TILE_ROWS, MAX_TILE_ROWS = 4, 12
 # Vectors by windows: the largest tile whose sums, inputs and weights all fit in the registers.
 WINDOWS_IN_REGISTERS = 2, 6
 SHORT_SUM = 160  # measured: up to here, tiles of one panel are 5 to 15% faster, and half the code
@@ -221,18 +222,28 @@ def _schedule_contraction(
     # If a multiplication can pick a lane of a register, one load of a row serves several steps of the sum.
     by_lane = target.multiplies_by_lane and lanes > 1 and bool(broadcast_loads(stage, vector, depth))
     widest = panel if is_short else max(target.registers // 8, panel)
+    # An unrolled dot product keeps all of its words in registers, beside their scale, for each vector.
+    words = sum(len(dot.args) // 2 for dot in stage.dots)
+    held = words + 1 if words > 1 and row else 1
+    widest = max(min(widest, target.registers // (held + MIN_TILE_ROWS)), 1)
     widths = [knobs.width] if knobs.width else range(widest, 0, -panel)
 
     def tile(width: int) -> tuple[float, dict[str, int]]:
-        # Accumulators fill the registers, less one for each streamed vector and those for the broadcast.
-        fitting = (target.registers - (1 if knobs.height else 2) - width) // width
+        # Accumulators fill the registers, less those for each streamed vector and those for the broadcast.
+        fitting = (target.registers - (1 if knobs.height else 2) - (held > 1) - width * held) // width
         if target.multiplies_by_lane:  # each row keeps a register
-            fitting = (target.registers - 1 - width) // (width + 1)
-        return _register_tile(reuse, vector, row, lanes, width, min(fitting, knobs.height or MAX_TILE_ROWS))
+            fitting = (target.registers - 1 - width * held) // (width + 1)
+        return _register_tile(
+            reuse, vector, row, lanes, width, min(max(fitting, 1), knobs.height or MAX_TILE_ROWS)
+        )
 
     _, unroll = min(map(tile, widths), key=lambda found: found[0])
     steps = knobs.depth or (lanes if by_lane else min(-(-TILE_PRODUCTS // math.prod(unroll.values())), 4))
-    unroll[depth.name] = min(steps, typical(extent(depth)))
+    unroll[depth.name] = min(steps if words <= 1 else knobs.depth or 1, typical(extent(depth)))
+    # The axes that number a word's fields are unrolled, so that each field's shift is a constant.
+    fields = symbols_of(term.dims[0] for term in subterms(stage.reduces) if isinstance(term, Position))
+    short = (x for x in stage.reduces[0].binds if x in fields and extent(x) in range(MAX_FIELDS + 1))
+    unroll |= {along.name: typical(extent(along)) for along in short}
 
     # Rows run innermost, so that each panel is fetched from memory once and then reused from cache.
     outer = [along for along in stage.axes if along not in reuse.rows]
@@ -257,7 +268,7 @@ def _schedule_contraction(
             most = max(typical(extent(along)) * tasks // ENOUGH_TASKS, least)
             blocks[along.name] = _even_block(along, most, tiling.step(along.name))
             tasks *= -(-typical(extent(along)) // blocks[along.name])
-    packed = reuse.streamed.buffer.is_packed
+    packed = reuse.streamed.buffer.panel_rows != 0
     prefetch = span if knobs.prefetch and packed and row and row in stage.tileable else None
     is_far = (
         _result_bytes(stage) * math.prod(typical(extent(along)) for along in stage.axes) >= knobs.far_bytes

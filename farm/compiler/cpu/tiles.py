@@ -30,7 +30,7 @@ from farm.compiler.loops.lower import APPROXIMATED
 from farm.compiler.loops.reuse import broadcast_loads
 from farm.compiler.loops.stage import Stage
 from farm.compiler.loops.strides import slope
-from farm.compiler.loops.terms import Apply, Load, Reduce, Store, extent, subterms, unproved
+from farm.compiler.loops.terms import Apply, Dot, Load, Reduce, Store, extent, subterms, unproved
 from farm.ir import Dim, Expr, Symbol
 from farm.ir.dims import ceil_divide, substitute
 
@@ -167,10 +167,13 @@ class StageEmitter(Evaluator):
             for n, step in enumerate(steps):
                 self._prefetch(self._next_panels, points[0] | step)
                 for m, point in enumerate(points):
+                    slot = m * slots + n % slots
+                    if isinstance(body, Dot) and not step.tail:
+                        totals[slot] = self._dot(body, point | step, totals[slot])
+                        continue
                     value = self._value(body, point | step)
                     if step.tail:
                         value = self._memory.holds(step.tail).select(value, identity)
-                    slot = m * slots + n % slots
                     totals[slot] = combine(value, totals[slot])
             if stores := self._stage.inner_stores:
                 self._store(stores, [point | step for step in steps for point in tile])
@@ -202,12 +205,16 @@ class StageEmitter(Evaluator):
         if not depth or not vector:
             return
         lanes = self._tiling.lanes
-        for load, point in product(broadcast_loads(self._stage, vector, depth), points):
-            for first in range(0, len(steps) - lanes + 1, lanes):
-                at = {**point.at, **steps[first].at, depth: steps[first].at[depth] + self._lane}
-                row = self._value(load, Point(at))
-                for lane, step in enumerate(steps[first : first + lanes]):
-                    self._known[self._key(load, point | step)] = row.shuffle([lane])
+        start = steps[0].at[depth]
+        count = len({step.at[depth] for step in steps})
+        firsts = {start + n for n in range(0, count - lanes + 1, lanes)}
+        for load, point, step in product(broadcast_loads(self._stage, vector, depth), points, steps):
+            if (first := step.at[depth]) in firsts:
+                row = self._value(load, Point({**point.at, **step.at, depth: first + self._lane}))
+                for lane in range(lanes):
+                    self._known[self._key(load, point | step | Point({depth: first + lane}))] = row.shuffle(
+                        [lane]
+                    )
 
     def _load_transposed(self, points: list[Point]) -> None:
         """Where a tile is square, read strided operands along their own rows, and transpose them."""

@@ -17,28 +17,29 @@ from farm.runtime.cuda.abi import Header
 
 
 class Scheduled:
-    def __init__(self, kernel: bytes) -> None:
+    def __init__(self, kernel: bytes, target: Target) -> None:
+        self._target = target
         self._graph, self._symbols = document.decode(kernel)
-        groups = make_groups(make_stages(self._graph, in_panels=False), can_join)
+        groups = make_groups(make_stages(self._graph, target, in_panels=False), can_join)
         self.schedules = list(choose_schedules(groups))
 
-    def module(self, target: Target) -> tuple[Header, str]:
+    def module(self) -> tuple[Header, str]:
         count = len(arguments(self._graph))
-        return emit_module(self.schedules, count, self._symbols, open_sizes(self._graph), target)
+        return emit_module(self.schedules, count, self._symbols, open_sizes(self._graph), self._target)
 
 
 def build(kernel: bytes, target: Target, schedule: str) -> bytes:
-    header, text = Scheduled(kernel).module(target)
+    header, text = Scheduled(kernel, target).module()
     return header.line() + emit_assembly(text, target).encode()
 
 
 def llvm_ir(kernel: bytes, target: Target, schedule: str) -> str:
-    return Scheduled(kernel).module(target)[1]
+    return Scheduled(kernel, target).module()[1]
 
 
 def describe(kernel: bytes, target: Target, schedule: str) -> str:
     lines = []
-    for n, launch in enumerate(Scheduled(kernel).schedules):
+    for n, launch in enumerate(Scheduled(kernel, target).schedules):
         lines.append(f"launch {n + 1}, in blocks of {THREADS} threads")
         lines += (f"  {kind:<18}{details}" for kind, details in describe_launch(launch))
     return "\n".join(lines)

@@ -167,7 +167,7 @@ def _tiled(stage: Stage) -> Product | Transposition | None:
 
 def _product(stage: Stage, vector: Symbol) -> Product | None:
     reuse = stage.contraction_along(vector)
-    if reuse is None or min(_size(reuse.rows), _size(reuse.columns)) < MIN_SIDE:
+    if reuse is None or stage.dots or min(_size(reuse.rows), _size(reuse.columns)) < MIN_SIDE:
         return None
     epilogue = set(stage.terms).difference(subterms(stage.reduces))
     is_light = len(epilogue) <= LIGHT_TERMS and stage.reduces[0].dtype.size <= 4

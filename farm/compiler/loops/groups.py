@@ -93,7 +93,10 @@ def _grow(
         return None
     grown = dict(leading)
     for n, buffer, offset in [*reads, *((new, store.buffer, store.offset) for store in producer.stores)]:
-        found = leading_axes(offset, buffer.size, spare(n))
+        reuse = stages[n].contraction
+        # A task has whole panels, so decoded ones can pass from stage to stage like rows.
+        panels = [x for x in reuse.columns if x != stages[n].vector] if reuse and buffer.is_decoded else []
+        found = leading_axes(offset, buffer.size, [*spare(n), *panels])
         agreed = [a == b for a, b in zip(found, grown.get(n, found), strict=False)]
         grown[n] = found[: [*agreed, False].index(False)]
     return grown if bounds(_rows(grown))[1] >= MIN_ROWS else None

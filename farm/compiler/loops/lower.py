@@ -14,10 +14,11 @@ from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 from farm import ops
+from farm.compiler.loops.matmuls import WordMatMul
 from farm.compiler.loops.terms import (
-    Apply,
     Buffer,
     Checked,
+    Dot,
     Guard,
     Inside,
     Load,
@@ -26,9 +27,11 @@ from farm.compiler.loops.terms import (
     Position,
     Reduce,
     Term,
+    apply,
     axis,
     unproved,
 )
+from farm.compiler.loops.words import field_of, shifted_right, word_of
 from farm.errors import FarmError
 from farm.ir import Dim, DType, Graph, Node, Op, Pattern, Shape, Symbol
 from farm.ir.dims import at_most, bounds, product, total
@@ -72,13 +75,6 @@ def _broadcast(index: Index, shape: Shape) -> Index:
 
 def _within(index: Sequence[Dim], shape: Sequence[Dim]) -> Guard:
     return unproved(edge for i, dim in zip(index, shape, strict=True) for edge in (i, dim - 1 - i))
-
-
-def apply(op: Op, *args: Term) -> Term:
-    if isinstance(op, ops.Cast):
-        return Apply(op.dtype.computed, op, args=args)
-    compares = op in (ops.Equal, ops.Less, ops.LessEqual)
-    return Apply(DType.BOOL if compares else args[-1].dtype, op, args=args)
 
 
 def _rounds(node: Node) -> bool:
@@ -143,12 +139,25 @@ class Lowering:
                 return self._gather(op, *node.inputs, index=index, guard=guard)
             case ops.Fold():
                 return self._fold(op, node.inputs[0], index, guard)
+            case ops.MatMul() if node.inputs[0].shape[-1] == 0:
+                return Number(dtype, 0)
             case ops.MatMul():
                 a, b = node.inputs
                 axes, k = flat_axis(f"r{next(self._serial)}", a.shape[-1])
                 left = self.element(a, _broadcast((*index[:-1], k), a.shape), guard)
                 right = self.element(b, _broadcast((*index[:-2], k, index[-1]), b.shape), guard)
-                return _reduce(ops.Add, axes, a.shape[-1], apply(ops.Mul, left, right))
+                return _reduce(ops.Add, axes, a.shape[-1], apply(ops.Mul, left, right), is_matmul=True)
+            case WordMatMul():
+                return self._dot_products(op, *node.inputs, index=index, guard=guard)
+            case ops.Fields():
+                x, count = node.inputs[0], 8 * node.inputs[0].dtype.size // op.bits
+                position = index[op.axis]
+                container = self.element(x, _with(index, op.axis, position // count), guard)
+                return field_of(container, position % count, op.bits, op.dtype)
+            case ops.Words():
+                count = 32 // op.bits
+                places = (_with(index, op.axis, index[op.axis] * count + n) for n in range(count))
+                return word_of([self.element(node.inputs[0], place, guard) for place in places], op.bits)
         if op.pattern is Pattern.VIEW:
             source, inside = _viewed(node, index)
             return _or_zero(inside, self.element(node.inputs[0], source, guard + inside))
@@ -166,6 +175,36 @@ class Lowering:
         if node.op in APPROXIMATED and node in self._feeds_rounding:
             return apply(ops.Cast(node.dtype), apply(node.op, apply(ops.Cast(DType.FLOAT64), args[0])))
         return apply(node.op, *args)
+
+    def _dot_products(self, op: WordMatMul, a: Node, words: Node, *, index: Index, guard: Guard) -> Term:
+        depth, per_word = op.dot.depth, 32 // op.bits
+        count = a.shape[-1] // depth
+
+        def operands(step: Dim) -> tuple[Term, Term]:
+            first = step * depth
+            left = [
+                self.element(a, _broadcast((*index[:-1], first + n), a.shape), guard) for n in range(depth)
+            ]
+            word = self.element(
+                words, _broadcast((*index[:-2], first // per_word, index[-1]), words.shape), guard
+            )
+            if depth == 1:
+                right = field_of(word, first % per_word, op.bits, op.field)
+                return apply(ops.Cast(DType.INT32), left[0]), apply(ops.Cast(DType.INT32), right)
+            if op.bits < 8:  # the four fields that lie at the same bits of the word's four bytes
+                word = shifted_right(word, step % (per_word // depth) * op.bits)
+                word = apply(ops.And, word, Number(ops.WORD, 0x01010101 * ((1 << op.bits) - 1)))
+            elif op.dot.is_signed:
+                word = apply(ops.Xor, word, Number(ops.WORD, 0x80808080))
+            return word_of(left, 32 // depth), word
+
+        if op.is_unrolled:
+            words_in_turn = (word for step in range(ops.static(count)[0]) for word in operands(step))
+            return Dot(DType.INT32, op.dot, op.bits, args=tuple(words_in_turn))
+        axes, step = flat_axis(f"r{next(self._serial)}", count)
+        pair = operands(step)
+        body = apply(ops.Mul, *pair) if depth == 1 else Dot(DType.INT32, op.dot, op.bits, args=pair)
+        return _reduce(ops.Add, axes, count, body, is_matmul=True)
 
     def _fold(self, op: ops.Fold, x: Node, index: Index, guard: Guard) -> Term:
         sizes = [x.shape[n] for n in op.axes]
@@ -201,18 +240,24 @@ class Lowering:
         return axis(f"g{next(self._serial)}", size), position, valid
 
 
+def _with(index: Index, axis: int, position: Dim) -> Index:
+    return (*index[:axis], position, *index[axis + 1 :])
+
+
 def _or_zero(inside: Guard, value: Term) -> Term:
     if not inside or isinstance(value, Load):  # which has the guard already
         return value
     return apply(ops.Select(), Inside(DType.BOOL, dims=inside), value, Number(value.dtype, 0))
 
 
-def _reduce(combine: Op, axes: tuple[Symbol, ...], count: Dim, body: Term) -> Term:
+def _reduce(
+    combine: Op, axes: tuple[Symbol, ...], count: Dim, body: Term, *, is_matmul: bool = False
+) -> Term:
     if count == 0:
         return Number(body.dtype, ops.identity(combine, body.dtype))
     if not axes:  # one term, but a sum still starts from +0.0
         return apply(combine, Number(body.dtype, 0), body) if combine == ops.Add else body
-    return Reduce(body.dtype, combine, args=(body,), dims=(count,), binds=axes)
+    return Reduce(body.dtype, combine, is_matmul, args=(body,), dims=(count,), binds=axes)
 
 
 def _viewed(node: Node, index: Index) -> tuple[Index, Guard]:

@@ -20,13 +20,15 @@ from farm import ops
 from farm.compiler.loops.axes import block_reduction, join_short_rows, merge_rows, split_axes
 from farm.compiler.loops.in_place import copy, read_before_updates, write_in_place
 from farm.compiler.loops.lower import Lowering
-from farm.compiler.loops.materialise import materialised_nodes, prepare_matmuls
+from farm.compiler.loops.materialise import materialised_nodes
+from farm.compiler.loops.matmuls import Prepared
 from farm.compiler.loops.stage import Stage
 from farm.compiler.loops.strides import leading_axes
 from farm.compiler.loops.terms import Buffer, Guard, Load, Term, extent, unproved
 from farm.compiler.loops.writes import write_stages
 from farm.ir import Dim, Graph, Node
 from farm.ir.dims import product
+from farm.ir.target import Target
 
 MAX_TERMS = 200  # LLVM's time grows faster than a loop body does
 MAX_DISTANCE = 32  # between stages that are joined, which keeps the search linear
@@ -35,7 +37,7 @@ MAX_DISTANCE = 32  # between stages that are joined, which keeps the search line
 def arguments(graph: Graph) -> list[Buffer]:
     packed = {node.inputs[0] for node in graph.nodes if isinstance(node.op, ops.Unpack)}
     inputs = [
-        Buffer(f"arg{n}", x.dtype, x.type.size, n, is_packed=x in packed)
+        Buffer(f"arg{n}", x.dtype, x.type.size, n, panel_rows=x.shape[-2] if x in packed else 0)
         for n, x in enumerate(graph.parameters)
     ]
     overwritten = {len(inputs) + output: inputs[target] for output, target in graph.aliases}
@@ -48,9 +50,10 @@ def open_sizes(graph: Graph) -> Guard:
     return unproved(dim for node in graph.nodes for dim in node.shape)
 
 
-def make_stages(graph: Graph, *, in_panels: bool = True) -> list[Stage]:
+def make_stages(graph: Graph, target: Target, *, in_panels: bool = True) -> list[Stage]:
     """The kernel's stages, in order. `in_panels` packs each MatMul's right operand, as a CPU needs."""
-    stages = _without_dead_stores(_fuse_loops(_without_dead_stores(list(_lower(graph, in_panels)))))
+    stages = _without_dead_stores(_fuse_loops(_without_dead_stores(list(_lower(graph, target, in_panels)))))
+    stages = _decode_last(stages)
     outputs = arguments(graph)[len(graph.parameters) :]
     for output, _ in graph.aliases:
         stages = write_in_place(stages, outputs[output])
@@ -61,19 +64,22 @@ def make_stages(graph: Graph, *, in_panels: bool = True) -> list[Stage]:
     ]
 
 
-def _lower(graph: Graph, in_panels: bool) -> Iterator[Stage]:
+def _lower(graph: Graph, target: Target, in_panels: bool) -> Iterator[Stage]:
     passed = arguments(graph)
-    graph = prepare_matmuls(graph, in_panels=in_panels)
+    prepared = Prepared(graph, target, in_panels=in_panels)
+    graph = prepared.graph
     outputs = list(zip(graph.outputs, passed[len(graph.parameters) :], strict=True))
     # Where a tensor is several arguments, the first holds it and the others are copies.
     buffers = dict(reversed([*zip(graph.parameters, passed, strict=False), *outputs]))
-    stored = materialised_nodes(graph, read_before_updates(graph))
+    stored = materialised_nodes(graph, read_before_updates(graph) | prepared.copies)
     _write_straight_to_outputs(graph, stored, buffers)
     lowering = Lowering(graph, buffers)
     for n, node in enumerate(graph.nodes):
         if node not in stored or node.type.size == 0:
             continue
-        buffer = buffers.get(node) or Buffer(f"temporary{n}", node.dtype.computed, node.type.size)
+        buffer = buffers.get(node) or Buffer(
+            f"temporary{n}", node.dtype.computed, node.type.size, is_decoded=node in prepared.by_panel
+        )
         yield from write_stages(node, buffer, lowering)
         buffers[node] = buffer
     yield from (copy(buffers[node], to) for node, to in outputs if buffers[node] != to and to.size != 0)
@@ -106,6 +112,16 @@ def _fuse_loops(stages: list[Stage]) -> list[Stage]:
     return merged
 
 
+def _decode_last(stages: list[Stage]) -> list[Stage]:
+    """Move each stage that decodes panels to just before their reader, so that the two can form a group."""
+    ordered: list[Stage] = []
+    for stage in stages:
+        if panels := {buffer for buffer in stage.reads if buffer.is_decoded}:
+            ordered.sort(key=lambda earlier: earlier.writes == panels)
+        ordered.append(stage)
+    return ordered
+
+
 def _without_dead_stores(stages: list[Stage]) -> list[Stage]:
     """The stages, less their stores to temporaries that no later stage reads."""
     kept: list[Stage] = []
@@ -129,7 +145,8 @@ def _fused(first: Stage, second: Stage) -> Stage | None:
     values: Mapping[tuple[Buffer, tuple[Dim, ...]], Term] = {
         (store.buffer, (store.offset,)): store.value for store in first.stores
     }
-    if any(load.buffer in first.writes and (load.buffer, load.dims) not in values for load in second.loads):
+    passed = (load for load in second.loads if load.buffer in first.writes)
+    if any(load.width > 1 or (load.buffer, load.dims) not in values for load in passed):
         return None
     second = second.rewrite(lambda t: values.get((t.buffer, t.dims), t) if isinstance(t, Load) else t)
     joined = Stage(second.axes, first.stores + second.stores)

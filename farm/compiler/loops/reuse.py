@@ -18,7 +18,7 @@ def broadcast_loads(stage: Stage, vector: Symbol, depth: Symbol) -> list[Load]:
         for load in stage.loads
         if vector not in load.symbols
         and all(s in (*stage.axes, *stage.reduces[0].binds) or not isinstance(s, Axis) for s in load.symbols)
-        and slope(load.offset, depth) == 1
+        and slope(load.position, depth) == 1
         and depth not in symbols_of(load.dims[1:])
     ]
 

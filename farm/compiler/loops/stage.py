@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 
 from farm import ops
 from farm.compiler.loops.strides import LANES, stride
-from farm.compiler.loops.terms import Apply, Buffer, Load, Lookup, Reduce, Store, Term, extent, subterms
+from farm.compiler.loops.terms import Apply, Buffer, Dot, Load, Lookup, Reduce, Store, Term, extent, subterms
 from farm.ir import Dim, Expr, Symbol
 from farm.ir.dims import substitute, symbols_of, typical
 from farm.ir.lazy import cached_property
@@ -70,7 +70,7 @@ class Stage:
         """The offsets of the loads in the innermost loop, followed by those of its stores."""
         stores = self.inner_stores if self.reduces else self.stores
         terms = subterms([*self.reduces, *(store.value for store in stores)])
-        return [*(term.offset for term in terms if isinstance(term, Load)), *(x.offset for x in stores)]
+        return [*(term.position for term in terms if isinstance(term, Load)), *(x.offset for x in stores)]
 
     @property
     def accesses(self) -> list[Load | Store]:
@@ -126,17 +126,35 @@ class Stage:
         """How the stage reuses its operands with this axis in the lanes, if it is a sum of products."""
         if len(self.reduces) != 1 or self.inner_stores or vector not in self.axes:
             return None
-        body = self.reduces[0].args[0]
-        if not (isinstance(body, Apply) and body.op == ops.Mul and self.reduces[0].combine == ops.Add):
+        [reduce] = self.reduces
+        [body] = reduce.args
+        if self.dots:
+            inside: list[Term] = [body]
+        elif isinstance(body, Apply) and body.op == ops.Mul and reduce.combine == ops.Add:
+            other, streamed = sorted(body.args, key=lambda term: vector in term.symbols)
+            if isinstance(streamed, Apply) and isinstance(streamed.op, ops.Cast):
+                streamed = streamed.args[0]
+            if vector in other.symbols or not (isinstance(streamed, Load) or reduce.is_matmul):
+                return None
+            inside = [streamed, other]
+        else:
             return None
-        other, streamed = sorted(body.args, key=lambda term: vector in term.symbols)
-        if isinstance(streamed, Apply) and isinstance(streamed.op, ops.Cast):
-            streamed = streamed.args[0]
-        if not isinstance(streamed, Load) or vector in other.symbols:
+        loads = [term for term in subterms(inside) if isinstance(term, Load)]
+        vectors = [load for load in loads if vector in load.symbols]
+        if not vectors:
             return None
-        free = self.tileable
-        columns = tuple(along for along in free if along in streamed.symbols and along not in other.symbols)
-        return Reuse(streamed, columns, tuple(along for along in free if along not in streamed.symbols))
+        along_vectors = {symbol for load in vectors for symbol in load.symbols}
+        others = [load for load in loads if vector not in load.symbols] if self.dots else inside[1:]
+        along_others = {symbol for term in others for symbol in term.symbols}
+        columns = tuple(along for along in self.tileable if along in along_vectors - along_others)
+        return Reuse(
+            vectors[0], columns, tuple(along for along in self.tileable if along not in along_vectors)
+        )
+
+    @cached_property
+    def dots(self) -> list[Dot]:
+        """Those within the reduction."""
+        return [term for term in subterms(self.reduces) if isinstance(term, Dot)]
 
     def rewrite(self, rule: Callable[[Term], Term]) -> Stage:
         """Apply `rule` to each term, over its rewritten arguments."""

@@ -6,9 +6,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from farm import ops
 from farm.ir import Dim, DType, Op, Symbol
 from farm.ir.dims import at_most, symbols_of
 from farm.ir.lazy import cached_property
+from farm.ir.target import DotProduct
 
 # A guard is a condition, which holds where every one of its expressions is at least zero.
 Guard: TypeAlias = tuple[Dim, ...]
@@ -42,7 +44,10 @@ class Buffer:
     size: Dim
     argument: int | None = None
     overwrites: Buffer | None = None  # of an output that is written in place: the input under it
-    is_packed: bool = False  # of an input: it holds the panels of a matrix
+    panel_rows: Dim = 0  # of an input that holds a packed matrix
+    is_decoded: bool = (
+        False  # of a temporary: it holds decoded panels, of which only a few need exist at once
+    )
 
     @property
     def memory(self) -> str:
@@ -84,6 +89,12 @@ class Load(Term):
     """The element at `dims[0]`, or zero where the guard `dims[1:]` fails."""
 
     buffer: Buffer
+    width: int = 1  # with more, it is a word of so many neighbouring elements, and aligned
+
+    @property
+    def position(self) -> Dim:
+        """The offset, counted in what it loads."""
+        return self.offset if self.width == 1 else self.offset // self.width
 
     @property
     def offset(self) -> Dim:
@@ -99,6 +110,14 @@ class Apply(Term):
     op: Op
 
 
+@dataclass(frozen=True, eq=False)
+class Dot(Term):
+    """The int32 sum of the dot products of some pairs of words: `args` is left, right, left, right..."""
+
+    instruction: DotProduct
+    bits: int  # of each of the right operand's values
+
+
 class Lookup(Term):
     """`args[1]`, with the value of `args[0]` bound to a symbol: how data gets into an index."""
 
@@ -112,6 +131,7 @@ class Reduce(Term):
     """`args[0]`, combined over the axes that it binds, which take `dims` steps each."""
 
     combine: Op
+    is_matmul: bool = False
 
 
 @dataclass(frozen=True)
@@ -121,6 +141,13 @@ class Store:
     buffer: Buffer
     offset: Dim
     value: Term
+
+
+def apply(op: Op, *args: Term) -> Term:
+    if isinstance(op, ops.Cast):
+        return Apply(op.dtype.computed, op, args=args)
+    compares = op in (ops.Equal, ops.Less, ops.LessEqual)
+    return Apply(DType.BOOL if compares else args[-1].dtype, op, args=args)
 
 
 def subterms(roots: Iterable[Term]) -> list[Term]:

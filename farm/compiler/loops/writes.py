@@ -14,9 +14,9 @@ from collections.abc import Iterator
 from functools import cache, partial, reduce
 
 from farm import ops
-from farm.compiler.loops.lower import Index, Lowering, apply, flat_axis, ravel, unravel
+from farm.compiler.loops.lower import Index, Lowering, flat_axis, ravel, unravel
 from farm.compiler.loops.stage import Stage
-from farm.compiler.loops.terms import Buffer, Inside, Load, Lookup, Number, Store, Term, axis
+from farm.compiler.loops.terms import Buffer, Inside, Load, Lookup, Number, Store, Term, apply, axis
 from farm.ir import Dim, DType, Node
 from farm.ir.dims import minimum, product
 

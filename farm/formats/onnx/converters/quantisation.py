@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from farm import ops
 from farm.errors import FarmError
-from farm.formats.constraints import broadcastable
 from farm.formats.converters import Converters
 from farm.formats.onnx.call import Call, Table
 from farm.formats.onnx.converters.layers import matmul
@@ -21,50 +20,54 @@ def _dtype(call: Call, name: str, default: DType) -> DType:
     return dtype_of(code) if code else default
 
 
-def _broadcast_factor(call: Call, factor: Node, x: Node) -> Node:
-    """Shape a per-tensor, per-axis or blocked scale or zero point so that it broadcasts against `x`."""
+def _blocks(call: Call, x: Node) -> tuple[int, ...]:
+    if (block := call.integer("block_size", 0)) < 0:
+        raise FarmError(f'"block_size" is {block}, and must not be negative')
+    axis = ops.axis_of(call.integer("axis", 1), x.rank) if block else None
+    return tuple(block if n == axis else 1 for n in range(x.rank)) if block else ()
+
+
+def _factor(call: Call, factor: Node, x: Node) -> Node:
+    """A per-tensor, per-axis or blocked scale or zero point, with its axes lined up with those of `x`."""
     factor = call.builder.as_weight(factor)
     if factor.type.size == 1:
         return ops.reshape(factor, ())
-    axis, block = ops.axis_of(call.integer("axis", 1), x.rank), call.integer("block_size", 0)
-    if not block:
-        ops.check_shape(factor.type, (x.shape[axis],), f"axis {axis} cannot be scaled by a {factor.type}")
-        return ops.reshape(factor, [dim if n == axis else 1 for n, dim in enumerate(x.shape)])
-    if block < 0:
-        raise FarmError(f'"block_size" is {block}, and must not be negative')
-    before, count, after = x.shape[:axis], ceil_divide(x.shape[axis], block), x.shape[axis + 1 :]
-    problem = f"blocks of {block} along axis {axis} cannot be scaled by a {factor.type}"
-    ops.check_shape(factor.type, (*before, count, *after), problem)
-    blocks = ops.broadcast(ops.reshape(factor, (*before, count, 1, *after)), (*before, count, block, *after))
-    return ops.crop(ops.reshape(blocks, (*before, count * block, *after)), x.shape)
+    axis = ops.axis_of(call.integer("axis", 1), x.rank)
+    if blocks := _blocks(call, x):
+        problem = f"blocks of {blocks[axis]} along axis {axis} cannot be scaled by a {factor.type}"
+        ops.check_shape(factor.type, tuple(map(ceil_divide, x.shape, blocks)), problem)
+        return factor
+    ops.check_shape(factor.type, (x.shape[axis],), f"axis {axis} cannot be scaled by a {factor.type}")
+    return ops.reshape(factor, [dim if n == axis else 1 for n, dim in enumerate(x.shape)])
 
 
-def _to_integers(steps: Node, zero: Node | None, dtype: DType) -> Node:
-    if dtype not in ops.INTEGERS:
-        raise FarmError(f"it cannot quantise to {dtype}")
-    nearest = ops.Round(ops.widen(steps))
-    return ops.cast(nearest + ops.cast(zero, nearest.dtype) if zero else nearest, dtype)  # a cast saturates
+def zero_point(zero: Node | None, dtype: DType) -> Node:
+    """A zero point has the type of the integers that it goes with, and is 0 if it is left out."""
+    if zero and zero.dtype is not dtype:
+        raise FarmError(f"the zero point is {zero.dtype}, but the integers that it goes with are {dtype}")
+    return zero or ops.constant(0, dtype)
 
 
-def _minus_zero_point(x: Node, zero: Node | None) -> Node:
-    ops.common_dtype((x.type, (zero or x).type), ops.INTEGERS)
-    wide = ops.cast(x, DType.INT32)
-    return ops.Sub(*broadcastable(wide, ops.cast(zero, DType.INT32))) if zero else wide
+def centred(x: Node, zero: Node | None) -> Node:
+    """`x` less its zero point, in int32."""
+    return ops.Dequantize(DType.INT32)(x, zero_point(zero, x.dtype))
 
 
 @CONVERTERS.add("QuantizeLinear")
 def quantise(call: Call, x: Node, scale: Node, zero: Node | None = None) -> Node:
+    def spread(factor: Node) -> Node:
+        return ops.spread_blocks(_factor(call, factor, x), _blocks(call, x), x.shape)
+
     precision = _dtype(call, "precision", scale.dtype if scale.dtype.is_float else DType.FLOAT32)
-    top, bottom = (ops.widen(ops.cast(each, precision)) for each in (x, _broadcast_factor(call, scale, x)))
-    dtype = zero.dtype if zero else _dtype(call, "output_dtype", DType.UINT8)
-    return _to_integers(ops.cast(top / bottom, precision), zero and _broadcast_factor(call, zero, x), dtype)
+    top, bottom = (ops.widen(ops.cast(each, precision)) for each in (x, spread(scale)))
+    dtype = _dtype(call, "output_dtype", zero.dtype if zero else DType.UINT8)
+    return ops.Quantize()(ops.cast(top / bottom, precision), zero_point(zero and spread(zero), dtype))
 
 
 @CONVERTERS.add("DequantizeLinear")
 def dequantise(call: Call, x: Node, scale: Node, zero: Node | None = None) -> Node:
-    dtype = _dtype(call, "output_dtype", scale.dtype)
-    steps = ops.cast(_minus_zero_point(x, zero and _broadcast_factor(call, zero, x)), dtype.computed)
-    return ops.cast(steps * ops.cast(_broadcast_factor(call, scale, x), dtype.computed), dtype)
+    op = ops.Dequantize(_dtype(call, "output_dtype", scale.dtype), _blocks(call, x))
+    return op(x, zero_point(zero and _factor(call, zero, x), x.dtype), _factor(call, scale, x))
 
 
 @CONVERTERS.add("DynamicQuantizeLinear")
@@ -74,8 +77,8 @@ def quantise_dynamically(call: Call, x: Node) -> list[Node]:
     high = ops.Maximum(ops.ReduceMax(axes, False)(x), origin)
     scale = ops.where(high > low, (high - low) / 255, 1).named(name_of(call.node))
     call.attempt.dynamic_scales.add(scale)
-    zero = _to_integers(-low / scale, None, DType.UINT8)
-    return [_to_integers(x / scale, zero, DType.UINT8), scale, zero]
+    zero = ops.Quantize()(-low / scale, ops.constant(0, DType.UINT8))
+    return [ops.Quantize()(x / scale, zero), scale, zero]
 
 
 def _by_row(call: Call, factor: Node) -> Node:
@@ -94,8 +97,8 @@ def integer_matmul(
     call: Call, a: Node, b: Node, a_zero: Node | None = None, b_zero: Node | None = None
 ) -> Node:
     left, right = (
-        _minus_zero_point(a, a_zero and _by_row(call, a_zero)),
-        _minus_zero_point(b, b_zero and _by_column(call, b_zero)),
+        centred(a, a_zero and _by_row(call, a_zero)),
+        centred(b, b_zero and _by_column(call, b_zero)),
     )
     return matmul(call, left, right)
 
@@ -116,4 +119,4 @@ def quantised_matmul(
         ops.widen, (_by_row(call, a_scale), _by_column(call, b_scale), _by_row(call, scale))
     )
     sums = ops.cast(integer_matmul(call, a, b, a_zero, b_zero), result.dtype)
-    return _to_integers(sums * (left * right / result), _by_row(call, zero), zero.dtype)
+    return ops.Quantize()(sums * (left * right / result), _by_row(call, zero))

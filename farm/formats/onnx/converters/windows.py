@@ -9,6 +9,7 @@ from farm import ops
 from farm.errors import FarmError
 from farm.formats.converters import Converters
 from farm.formats.onnx.call import Call, Table
+from farm.formats.onnx.converters.quantisation import centred
 from farm.ir import Dim, DType, Node
 from farm.ir.dims import ceil_divide, maximum, minimum
 from farm.ir.types import equate
@@ -73,13 +74,7 @@ def convolution(call: Call, x: Node, filters: Node, bias: Node | None = None) ->
 
 def _minus_zero_point(x: Node, zero: Node | None) -> Node:
     """Subtract a zero point in int32. It is a scalar, or has a value for each index of the first axis."""
-    ops.common_dtype((x.type,), ops.INTEGERS)
-    wide = ops.cast(x, DType.INT32)
-    return (
-        wide - ops.reshape(ops.cast(zero, DType.INT32), (zero.type.size, *[1] * (x.rank - 1)))
-        if zero
-        else wide
-    )
+    return centred(x, zero and ops.reshape(zero, (zero.type.size, *[1] * (x.rank - 1))))
 
 
 @CONVERTERS.add("ConvInteger")
@@ -106,8 +101,8 @@ def quantised_convolution(
     x_scale, filter_scale, y_scale = map(call.builder.as_weight, (x_scale, filter_scale, y_scale))
     x_zero, filter_zero, y_zero = map(call.builder.as_weight, (x_zero, filter_zero, y_zero))
     sums = _convolved(call, _minus_zero_point(x, x_zero), _minus_zero_point(filters, filter_zero), bias)
-    steps = ops.Round(ops.cast(sums, x_scale.dtype) * (x_scale * filter_scale / y_scale))
-    return ops.channels_first(ops.cast(steps + ops.cast(y_zero, steps.dtype), y_zero.dtype))
+    steps = ops.cast(sums, x_scale.dtype) * (x_scale * filter_scale / y_scale)
+    return ops.channels_first(ops.Quantize()(steps, y_zero))
 
 
 @CONVERTERS.add("ConvTranspose")

@@ -1,0 +1,137 @@
+"""Giving each MatMul operands that the target's inner loop reads at full speed.
+
+A right operand that many rows read is copied into panels, unless it has come packed. One that is packed but
+quantised is decoded either in registers or, for many rows, into a copy of a few panels at a time.
+
+A product of bytes becomes a `WordMatMul`, by the first of the target's dot products that is exact for it. One
+step of its sum takes a word of the left operand and, in each lane, a word of the right:
+
+    depth 4    a[i, 4k : 4k + 4] . b[4k : 4k + 4, j]     four bytes each, as they lie in memory
+    depth 2    a[i, 2k : 2k + 2] . b[2k : 2k + 2, j]     both operands are widened to 16 bits first
+"""
+
+from __future__ import annotations
+
+from farm import ops
+from farm.ir import DType, Graph, Node, Op, Pattern, TensorType, broadcast_shapes
+from farm.ir.dims import bounds, typical
+from farm.ir.target import DotProduct, Target
+
+PACKING_ROWS = 16  # a MatMul with fewer rows cannot repay a copy of its right operand
+CACHED_BYTES = 1 << 17  # a decoded matrix up to this size is copied whole, and a larger one panel by panel
+MAX_UNROLLED = 32  # products in an integer sum that lies within a sum of floats
+
+
+class WordMatMul(Op):
+    """An integer MatMul whose right operand is `Words`. It exists only inside the compiler."""
+
+    pattern = Pattern.CONTRACTION
+    dot: DotProduct
+    bits: int
+    field: DType
+    is_unrolled: bool  # it is no loop, and so can lie within another reduction's
+
+    def infer(self, a: TensorType, words: TensorType) -> TensorType:
+        batch = broadcast_shapes(a.shape[:-2], words.shape[:-2])
+        return TensorType(DType.INT32, (*batch, a.shape[-2], words.shape[-1]))
+
+
+class Prepared:
+    """The rewritten `graph`, the `copies` that must be materialised, and those of them made `by_panel`."""
+
+    def __init__(self, graph: Graph, target: Target, *, in_panels: bool) -> None:
+        """A GPU copies tiles as it goes, so it does without `in_panels`."""
+        self.copies: set[Node] = set()
+        self.by_panel: set[Node] = set()
+        self._target, self._in_panels = target, in_panels
+        self._summed = _summed_again(graph)
+        self.graph = graph.rewrite(self._rule)
+
+    def _rule(self, old: Node, node: Node) -> Node:
+        if not isinstance(node.op, ops.MatMul):
+            return node
+        a, b = node.inputs
+        if a.type.size == 0 or b.type.size == 0:
+            return node
+        is_reused = bounds(node.type.size // (b.type.size // b.shape[-2]))[1] >= PACKING_ROWS
+        if node.op.accumulator:
+            is_unrolled = old in self._summed and a.shape[-1] in range(MAX_UNROLLED + 1)
+            return self._in_words(a, b, is_reused and not is_unrolled, is_unrolled)
+        wide = node.dtype.computed
+        if isinstance(b.op, ops.Cast) and isinstance(b.inputs[0].op, ops.Unpack):
+            is_reused = False  # widening takes one instruction, which a copy would not save
+        b = self._copied(b) if is_reused else b
+        return ops.cast(ops.MatMul()(ops.cast(a, wide), ops.cast(b, wide)), node.dtype)
+
+    def _copied(self, b: Node) -> Node:
+        """The right operand, through a packed copy if that helps."""
+        if not self._in_panels or isinstance(b.op, ops.Unpack) or _is_one_panel(b):
+            return b
+        panels = ops.Pack(ops.PANEL)(b)
+        if _unpacks(b) and typical(b.type.bytes) > CACHED_BYTES:
+            if b.shape[-1] % ops.PANEL != 0:
+                return b  # its loops would not divide by panel, and a whole copy would not stay in cache
+            self.by_panel.add(panels)
+        return ops.Unpack(b.shape[-1])(panels)
+
+    def _in_words(self, a: Node, b: Node, is_reused: bool, is_unrolled: bool) -> Node:
+        words, bits = _words_of(b) or (None, 8)
+        dot = next(
+            x
+            for x in self._target.dot_products
+            if x.depth < 4 or ((a.dtype, b.dtype) == (DType.INT8, DType.UINT8) and bits <= x.bits)
+        )
+        if dot.depth == 2:
+            a, b, words, bits = self._widened(a), ops.cast(b, DType.INT16), None, 16
+        if words is None:
+            a = ops.pad_axis_to(a, -1, 32 // bits)
+            words = ops.Words(b.rank - 2, bits)(ops.pad_axis_to(b, -2, 32 // bits))
+        sums = WordMatMul(dot, bits, b.dtype, is_unrolled)(a, self._copied(words) if is_reused else words)
+        if dot.is_signed and bits == 8:
+            return sums + 128 * ops.ReduceSum((a.rank - 1,), True)(ops.cast(a, DType.INT32))
+        return sums
+
+    def _widened(self, a: Node) -> Node:
+        """In 16 bits. The copy is of what lies below the views, since a convolution's repeat their image."""
+        if a.op.pattern is Pattern.VIEW:
+            return a.with_inputs((self._widened(a.inputs[0]),))
+        self.copies.add(wide := ops.cast(a, DType.INT16))
+        return wide
+
+
+def _summed_again(graph: Graph) -> set[Node]:
+    """The nodes that only a sum reads, through elementwise ops."""
+    summed: set[Node] = set()
+    for node in reversed(graph.nodes):
+        if graph.is_read_once(node):
+            [reader] = graph.readers[node]
+            if isinstance(reader.op, ops.ReduceSum) or (
+                reader in summed and reader.op.pattern is Pattern.ELEMENTWISE
+            ):
+                summed.add(node)
+    return summed
+
+
+def _words_of(b: Node) -> tuple[Node, int] | None:
+    """If the matrix is the `Fields` of words, perhaps cut into blocks of rows: the words, and the bits."""
+    fields = b.inputs[0] if isinstance(b.op, ops.Reshape) else b
+    if not isinstance(op := fields.op, ops.Fields) or op.axis != fields.rank - 2:
+        return None
+    [words], count = fields.inputs, 32 // op.bits
+    if words.dtype is not ops.WORD or b.shape[-1] != fields.shape[-1] or b.shape[-2] % count != 0:
+        return None
+    return ops.reshape(words, (*b.shape[:-2], b.shape[-2] // count, b.shape[-1])), op.bits
+
+
+def _unpacks(node: Node) -> bool:
+    """Whether its values come from a packed matrix."""
+    while node.inputs and not isinstance(node.op, ops.Unpack | ops.Contraction | WordMatMul):
+        node = node.inputs[0]
+    return isinstance(node.op, ops.Unpack)
+
+
+def _is_one_panel(matrix: Node) -> bool:
+    """Whether the matrix is already laid out as one panel, so that packing would only copy it."""
+    source = matrix.inputs[0] if isinstance(matrix.op, ops.Reshape) else matrix
+    is_dense = source.op.pattern is not Pattern.VIEW
+    return matrix.shape[-1] == 1 or (is_dense and matrix.shape[-1] in range(ops.PANEL + 1))

@@ -1,0 +1,28 @@
+"""Setting the subnormal weights of products to zero. Some CPUs take a hundred cycles to multiply by one."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from functools import cache
+
+import numpy as np
+
+from farm import ops
+from farm.ir import DType, Graph, Node
+
+SMALLEST_NORMAL = float(np.finfo(np.float32).smallest_normal)
+
+
+def flush_subnormals(graph: Graph, constants: Container[Node]) -> Graph:
+    @cache
+    def flushed(x: Node) -> Node:
+        return ops.where(ops.Abs(x) < SMALLEST_NORMAL, 0, x).named(x.name)
+
+    def rule(old: Node, node: Node) -> Node:
+        is_product = isinstance(node.op, ops.MatMul | ops.Conv) and node.dtype is DType.FLOAT32
+        if not is_product or old in constants:
+            return node
+        pairs = zip(old.inputs, node.inputs, strict=True)
+        return node.with_inputs(tuple(flushed(new) if x in constants else new for x, new in pairs))
+
+    return graph.rewrite(rule)
