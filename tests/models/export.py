@@ -51,6 +51,7 @@ class Recipe:
 
 
 RECIPES = {
+    "resnet-18": Recipe("microsoft/resnet-18", "ImageClassification", IMAGES),
     "resnet-50": Recipe("microsoft/resnet-50", "ImageClassification", IMAGES),
     "mobilenet-v2": Recipe(
         transformers.MobileNetV2Config(num_labels=1000, tf_padding=False), "ImageClassification", IMAGES

@@ -46,6 +46,7 @@ def sentences(batch, length):
 
 
 SIZES = {
+    "resnet-18": (images, [(2, 96, 128), (1, 224, 224), (3, 33, 47)]),
     "resnet-50": (images, [(2, 96, 128), (1, 224, 224), (3, 33, 47)]),
     "mobilenet-v2": (images, [(2, 96, 128), (1, 224, 224), (3, 33, 47)]),
     "distilgpt2": (cached_text, [(2, 5, 3), (1, 0, 7), (3, 40, 1)]),
