@@ -4,11 +4,17 @@ import argparse
 import os
 from pathlib import Path
 
-from benchmarks import akg, contention, latency, networks, startup
+from benchmarks import akg, contention, latency, low_precision, networks, startup
 from benchmarks.harness import PAIRS
 from benchmarks.report import machine, write_section
 
-SECTIONS = {"latency": latency, "contention": contention, "startup": startup, "akg": akg}
+SECTIONS = {
+    "latency": latency,
+    "low-precision": low_precision,
+    "contention": contention,
+    "startup": startup,
+    "akg": akg,
+}
 
 
 def positive(text):
@@ -36,8 +42,9 @@ def parse_options():
     options = parser.parse_args()
     if not options.page.is_file():
         parser.error(f"there is no {options.page}: run this from the top of the repository")
-    if not any(options.only in name for name in networks.CASES):
-        parser.error(f"--only matches none of {', '.join(networks.CASES)}")
+    models = networks.CASES | networks.LOW_PRECISION
+    if not any(options.only in name for name in models):
+        parser.error(f"--only matches none of {', '.join(models)}")
     if "akg" in options.sections and not (options.mindspore_python or options.akg_builds):
         print("Leaving out AKG: give --mindspore-python.\n")
         options.sections.remove("akg")

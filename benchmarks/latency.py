@@ -105,9 +105,11 @@ def report(by_threads, tunings, options):
 
 
 def section(options):
+    if not (cases := networks.chosen(networks.CASES, options.only)):
+        return ()
     by_threads, tunings, limits = {threads: [] for threads in options.threads}, {}, Limits()
     with tempfile.TemporaryDirectory() as folder:
-        for model, case in networks.chosen(networks.CASES, options.only).items():
+        for model, case in cases.items():
             untuned = bundles.untuned(case, Path(folder))
             tuning = bundles.tuned(case, Path(folder), options.tune_seconds)
             tunings[model] = tuning, bundles.changed_kernels(untuned, tuning.bundle)

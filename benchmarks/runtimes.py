@@ -1,4 +1,4 @@
-"""Ourselves and each peer, as a function from named inputs to a list of outputs, all in float32.
+"""Ourselves and each peer, as a function from named inputs to a list of outputs.
 
 Start-up is timed through this module, so each runtime imports only what it needs.
 """
@@ -25,12 +25,14 @@ def client(home, path, dims, threads):
     return kernel_farm(path, dims, threads)
 
 
-def onnx_runtime(path, dims, threads):
+def onnx_runtime(path, dims, threads, may_saturate=True):
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
+    if not may_saturate:  # without VNNI, its uint8 by int8 products are summed in pairs, in 16 bits
+        options.add_session_config_entry("session.x64quantprecision", "1")
     for name, size in dims.items():
         options.add_free_dimension_override_by_name(name, size)
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
