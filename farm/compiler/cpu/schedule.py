@@ -22,9 +22,9 @@ from farm.compiler.loops.materialise import cost
 from farm.compiler.loops.reuse import broadcast_loads, sliding_axis, transposed_axis
 from farm.compiler.loops.stage import Reuse, Stage
 from farm.compiler.loops.strides import LANES
-from farm.compiler.loops.terms import Apply, Position, extent, subterms
+from farm.compiler.loops.terms import Apply, Axis, Position, extent, subterms
 from farm.ir import Symbol
-from farm.ir.dims import bounds, symbols_of, typical
+from farm.ir.dims import bounds, typical
 from farm.ir.target import Target
 
 UNROLLED_WORK = 12  # a body with more instructions than this is unrolled less
@@ -150,13 +150,23 @@ def _schedule_stage(stage: Stage, target: Target, knobs: Knobs) -> Schedule:
     vectors = -(-typical(extent(vector)) // lanes)
     if None in stage.strides(vector) and vectors * lanes < LANES**2 and len(stage.terms) <= MAX_JOINED_TERMS:
         most = vectors  # which makes each vector's pattern of lanes a constant
-    unroll = {vector.name: min(most, vectors)}
+    unroll = {vector.name: min(most, vectors)} | ({} if stage.reduces else _field_axes(stage))
     if vector not in stage.axes and stage.axes and stage.axes[-1] in stage.tileable:
         # Folding the lanes is most of a short row's work, and several rows can share it.
         rows = knobs.height or _power_of_two_below(FOLDED_WORK // (vectors * _work(stage)))
         unroll[stage.axes[-1].name] = min(rows, lanes, MAX_FOLDED_ROWS, typical(extent(stage.axes[-1])) or 1)
     tiling = Tiling(order, vector.name, lanes, unroll)
     return Schedule(_blocks(stage, tiling, knobs), (tiling,))
+
+
+def _field_axes(stage: Stage) -> dict[str, int]:
+    """The short axes that number the fields of a word. Unrolled, they make each field's shift a constant."""
+    shifts = (term.args[1] for term in stage.terms if isinstance(term, Apply) and term.op == ops.ShiftRight)
+    counters = (term for term in subterms(shifts) if isinstance(term, Position))
+    axes = (x for term in counters for x in term.symbols if isinstance(x, Axis) and x != stage.vector)
+    return {
+        x.name: typical(extent(x)) for x in axes if extent(x) in range(MAX_FIELDS + 1) and x != stage.ordered
+    }
 
 
 def _power_of_two_below(n: int) -> int:
@@ -215,8 +225,11 @@ def _schedule_contraction(
 ) -> Schedule:
     row = max(reversed(reuse.rows), key=lambda along: min(typical(extent(along)), 48), default=None)
     panel = max(ops.PANEL // lanes, 1)
+    products = max((dot.instruction.depth for dot in stage.dots), default=1)  # in a lane, at each step
     is_short = (
-        _elements(stage) <= SHORT_SUM and row is not None and reuse.streamed.buffer.argument is not None
+        _elements(stage) * products <= SHORT_SUM
+        and row is not None
+        and reuse.streamed.buffer.argument is not None
     )
     depth = stage.reduces[0].binds[-1]
     # If a multiplication can pick a lane of a register, one load of a row serves several steps of the sum.
@@ -240,10 +253,7 @@ def _schedule_contraction(
     _, unroll = min(map(tile, widths), key=lambda found: found[0])
     steps = knobs.depth or (lanes if by_lane else min(-(-TILE_PRODUCTS // math.prod(unroll.values())), 4))
     unroll[depth.name] = min(steps if words <= 1 else knobs.depth or 1, typical(extent(depth)))
-    # The axes that number a word's fields are unrolled, so that each field's shift is a constant.
-    fields = symbols_of(term.dims[0] for term in subterms(stage.reduces) if isinstance(term, Position))
-    short = (x for x in stage.reduces[0].binds if x in fields and extent(x) in range(MAX_FIELDS + 1))
-    unroll |= {along.name: typical(extent(along)) for along in short}
+    unroll |= _field_axes(stage)
 
     # Rows run innermost, so that each panel is fetched from memory once and then reused from cache.
     outer = [along for along in stage.axes if along not in reuse.rows]
