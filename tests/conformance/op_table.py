@@ -14,9 +14,11 @@ HEADER = "| At opset "
 def current_page():
     opset = defs.onnx_opset_version()
     standard = {x.name for x in defs.get_all_schemas() if not x.domain and not x.deprecated}
-    direct = set(CONVERTERS)
+    official = {x.name for x in defs.get_all_schemas_with_history() if not x.domain}
+    direct = set(CONVERTERS) & official
     inlined = {op for op in standard - direct if defining_schema(op, opset)}
     groups = {"Read directly": direct, "Inlined": inlined, "Refused": standard - direct - inlined}
+    groups["ONNX Runtime's own"] = {op.removeprefix("com.microsoft.") for op in set(CONVERTERS) - official}
     rows = [f"| {how} ({len(ops)}) | {', '.join(sorted(ops))} |\n" for how, ops in groups.items()]
     return "".join([PAGE.read_text().partition(HEADER)[0], f"{HEADER}{opset} | Ops |\n|---|---|\n", *rows])
 

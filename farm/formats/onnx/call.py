@@ -18,6 +18,8 @@ from farm.ir import Array, Dim, Node
 
 Table: TypeAlias = Converters[Node | Sequence[Node]]
 
+SUBMIT_THE_ORIGINAL = "submit the model as it was exported, before ONNX Runtime's tools rewrote it"
+
 
 @dataclass(frozen=True)
 class Attempt:
@@ -54,6 +56,21 @@ class Call:
 
     def has(self, name: str) -> bool:
         return any(attribute.name == name for attribute in self.node.attribute)
+
+    def allow(self, *names: str, **defaults: int) -> None:
+        """Refuse any attribute but `names`, and those in `defaults` that have another value.
+
+        For ops outside the standard, which gain attributes without a new opset.
+        """
+        for name in (attribute.name for attribute in self.node.attribute):
+            if name not in names and (name not in defaults or self.integer(name) != defaults[name]):
+                raise FarmError(f'the attribute "{name}" is not supported', hint=SUBMIT_THE_ORIGINAL)
+
+    def refuse(self, **operands: Node | None) -> None:
+        """Refuse those of these optional operands that are given."""
+        for name, operand in operands.items():
+            if operand:
+                raise FarmError(f'the input "{name}" is not supported', hint=SUBMIT_THE_ORIGINAL)
 
     def integer(self, name: str, default: int | None = None) -> int:
         return int(self._attribute(name, AttributeProto.INT, default))

@@ -9,7 +9,7 @@ from farm.formats.onnx.call import Call, Table
 from farm.formats.onnx.converters.layers import matmul
 from farm.formats.onnx.nodes import name_of
 from farm.formats.onnx.tensors import dtype_of
-from farm.ir import DType, Node
+from farm.ir import Dim, DType, Node
 from farm.ir.dims import ceil_divide
 
 CONVERTERS: Table = Converters()
@@ -51,6 +51,28 @@ def zero_point(zero: Node | None, dtype: DType) -> Node:
 def centred(x: Node, zero: Node | None) -> Node:
     """`x` less its zero point, in int32."""
     return ops.Dequantize(DType.INT32)(x, zero_point(zero, x.dtype))
+
+
+def check_scale(scale: Node) -> Node:
+    if not scale.dtype.is_float:
+        raise FarmError(f"a scale must be a float, not {scale.dtype}")
+    return scale
+
+
+def one_number(call: Call, factor: Node) -> Node:
+    """A scale or zero point for a whole tensor."""
+    if factor.type.size != 1:
+        raise FarmError(f"a scale or zero point for a whole tensor must be one number, not a {factor.type}")
+    return ops.reshape(call.builder.as_weight(factor), ())
+
+
+def per_column(call: Call, factor: Node, count: Dim) -> Node:
+    """A scale or zero point that is one number, or has one for each of `count` columns or channels."""
+    if factor.type.size == 1:
+        return one_number(call, factor)
+    problem = f"a scale or zero point must be one number or {count}, not a {factor.type}"
+    ops.check_shape(factor.type, (count,), problem)
+    return factor
 
 
 @CONVERTERS.add("QuantizeLinear")

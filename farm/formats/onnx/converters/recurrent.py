@@ -10,47 +10,20 @@ from farm.errors import FarmError
 from farm.formats.control_flow import Iteration
 from farm.formats.converters import Converters
 from farm.formats.onnx.call import Call, Table
+from farm.formats.onnx.converters.activations import Activation, activation, clipped
 from farm.formats.onnx.converters.control import repeat
 from farm.ir import Dim, DType, Node
 
 CONVERTERS: Table = Converters()
 
-Activation = Callable[[Node], Node]
 _REVERSED = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
-
-# Each activation's formula, and the defaults of the parameters (alpha, then beta) that it takes.
-_ACTIVATIONS: dict[str, tuple[Callable[..., Node], tuple[float, ...]]] = {
-    "relu": (ops.Relu(), ()),
-    "tanh": (ops.Tanh, ()),
-    "sigmoid": (ops.Sigmoid(), ()),
-    "softsign": (ops.Softsign(), ()),
-    "softplus": (ops.Softplus(), ()),
-    "leakyrelu": (lambda x, a: ops.where(x < 0, x * a, x), (0.01,)),
-    "thresholdedrelu": (lambda x, a: ops.where(x > a, x, 0), (1.0,)),
-    "elu": (lambda x, a: ops.where(x < 0, ops.Expm1(x) * a, x), (1.0,)),
-    "affine": (lambda x, a, b: x * a + b, (1.0, 0.0)),
-    "scaledtanh": (lambda x, a, b: ops.Tanh(x * b) * a, (1.0, 1.0)),
-    "hardsigmoid": (lambda x, a, b: _clipped(x * a + b, 0, 1), (0.2, 0.5)),
-}
-
-
-def _clipped(x: Node, low: float, high: float) -> Node:
-    return ops.Minimum(ops.Maximum(x, ops.like(low, x)), ops.like(high, x))
 
 
 def _activations(call: Call, names: Sequence[str]) -> Iterator[Activation]:
-    given = [
+    alphas, betas = (
         iter(call.reals(key) if call.has(key) else ()) for key in ("activation_alpha", "activation_beta")
-    ]
-
-    def bound(name: str) -> Activation:
-        if name.lower() not in _ACTIVATIONS:
-            raise FarmError(f"the activation {name!r} is not supported")
-        formula, defaults = _ACTIVATIONS[name.lower()]
-        arguments = list(map(next, given, defaults))
-        return lambda x: formula(x, *arguments)
-
-    return map(bound, names)
+    )
+    return (activation(name, alphas, betas) for name in names)
 
 
 def _rows(x: Node, start: Dim, count: Dim) -> Node:
@@ -85,7 +58,7 @@ class _Cell:
 
     def activate(self, n: int, x: Node) -> Node:
         if self.call.has("clip"):
-            x = _clipped(x, -self.call.real("clip"), self.call.real("clip"))
+            x = clipped(x, -self.call.real("clip"), self.call.real("clip"))
         return self.activations[n](x)
 
     def recur(self, h: Node, first: int, count: int) -> Node:
