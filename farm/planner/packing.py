@@ -22,6 +22,8 @@ def pack_matrices(graph: Graph, constants: Container[Node]) -> Graph:
     packed = cache(_packed)
 
     def rule(old: Node, node: Node) -> Node:
+        if isinstance(node.op, ops.Transpose) and old in constants and (found := find_encoding(node)):
+            return found.decoded(node.dtype)  # so that the narrow tensor's transpose is hoisted
         if not isinstance(node.op, ops.MatMul | ops.Winograd) or old in constants:
             return node
         left, right = node.inputs

@@ -118,6 +118,9 @@ def _boundaries(graph: Graph, fuse: bool) -> dict[Node, Boundary]:
             return Boundary.EPILOGUE_REDUCED
         if (node in epilogue_ends and use.scope.has_epilogue) or (_is_dense(node) and use.scope.has_dense):
             return Boundary.SECOND_DENSE
+        # Where two quantised layers meet, one stores its bytes, and not its sums.
+        if use.scope.has_dense and all(is_decoding(x) and x.inputs[0] is node for x in graph.readers[node]):
+            return Boundary.SECOND_DENSE
         return Boundary.FULL if use.scope.size >= MAX_NODES else None
 
     boundaries = {}

@@ -69,7 +69,8 @@ class Evaluator:
             if isinstance(store.value, Lookup):
                 point = self._looked_up(store.value, point)
             bits = self._arithmetic.narrow(value, store.buffer.dtype)
-            self._memory.store(store.buffer, substitute(store.offset, point.at), bits, point.tail)
+            buffer = store.buffer if store.width == 1 else self._memory.as_words(store.buffer)
+            self._memory.store(buffer, substitute(store.position, point.at), bits, point.tail)
 
     def _key(self, term: Term, point: Point) -> tuple[object, ...]:
         return (term, *map(point.at.get, term.symbols))

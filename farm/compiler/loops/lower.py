@@ -126,6 +126,8 @@ class Lowering:
                 shifted = tuple(i - before for i, before in zip(index, op.before, strict=True))
                 padded = [n for n, widths in enumerate(zip(op.before, op.after, strict=True)) if any(widths)]
                 inside = _within([shifted[n] for n in padded], [x.shape[n] for n in padded])
+                if any(at_most(edge, -1) for edge in inside):
+                    return self.element(fill, ())
                 value = self.element(x, shifted, guard + inside)
                 if isinstance(fill.op, ops.Constant) and fill.op.text in ("0", "0.0"):
                     return _or_zero(inside, value)

@@ -143,7 +143,7 @@ def _fused(first: Stage, second: Stage) -> Stage | None:
             return None
         first = first.reindex({first.axes[0]: position}, second.axes)
     values: Mapping[tuple[Buffer, tuple[Dim, ...]], Term] = {
-        (store.buffer, (store.offset,)): store.value for store in first.stores
+        (store.buffer, (store.offset,)): store.value for store in first.stores if store.width == 1
     }
     passed = (load for load in second.loads if load.buffer in first.writes)
     if any(load.width > 1 or (load.buffer, load.dims) not in values for load in passed):

@@ -70,7 +70,7 @@ class Stage:
         """The offsets of the loads in the innermost loop, followed by those of its stores."""
         stores = self.inner_stores if self.reduces else self.stores
         terms = subterms([*self.reduces, *(store.value for store in stores)])
-        return [*(term.position for term in terms if isinstance(term, Load)), *(x.offset for x in stores)]
+        return [*(term.position for term in terms if isinstance(term, Load)), *(x.position for x in stores)]
 
     @property
     def accesses(self) -> list[Load | Store]:

@@ -94,7 +94,7 @@ class Load(Term):
     @property
     def position(self) -> Dim:
         """The offset, counted in what it loads."""
-        return self.offset if self.width == 1 else self.offset // self.width
+        return self.offset // self.width
 
     @property
     def offset(self) -> Dim:
@@ -141,6 +141,11 @@ class Store:
     buffer: Buffer
     offset: Dim
     value: Term
+    width: int = 1  # as a load's
+
+    @property
+    def position(self) -> Dim:
+        return self.offset // self.width
 
 
 def apply(op: Op, *args: Term) -> Term:

@@ -17,6 +17,7 @@ from farm import ops
 from farm.compiler.loops.lower import Index, Lowering, flat_axis, ravel, unravel
 from farm.compiler.loops.stage import Stage
 from farm.compiler.loops.terms import Buffer, Inside, Load, Lookup, Number, Store, Term, apply, axis
+from farm.compiler.loops.words import word_of
 from farm.ir import Dim, DType, Node
 from farm.ir.dims import minimum, product
 
@@ -31,6 +32,8 @@ def write_stages(node: Node, buffer: Buffer, lowering: Lowering) -> Iterator[Sta
             yield from _scatter(node.op, node, buffer, lowering)
         case ops.Transform():
             yield _transform(node.op, node, buffer, lowering)
+        case ops.Pad() if node.dtype in ops.BYTES and node.shape[-1:] == (4,):
+            yield _by_word(node, buffer, lowering)
         case _:
             axes, flat = flat_axis("i", node.type.size)
             yield Stage(axes, (Store(buffer, flat, lowering.compute(node, unravel(flat, node.shape))),))
@@ -49,6 +52,13 @@ def _pieces(node: Node, along: int, buffer: Buffer, lowering: Lowering) -> Itera
         if x.type.size != 0:
             yield _placed(x, node, along, start, buffer, lowering)
         start += x.shape[along]
+
+
+def _by_word(node: Node, buffer: Buffer, lowering: Lowering) -> Stage:
+    """Four bytes are too few for a vector, so each lane takes a word: a pixel's padded channels."""
+    axes, flat = flat_axis("i", node.type.size // 4)
+    channels = [lowering.compute(node, (*unravel(flat, node.shape[:-1]), n)) for n in range(4)]
+    return Stage(axes, (Store(buffer, flat * 4, word_of(channels, 8), width=4),))
 
 
 def _scan(op: ops.Scan, x: Node, buffer: Buffer, lowering: Lowering) -> Stage:
