@@ -41,6 +41,10 @@ CpuOption = Annotated[
         "--cpu-model", metavar="NAME", help="Use what is tuned for this CPU model, not for this machine's."
     ),
 ]
+ExactOption = Annotated[
+    bool,
+    typer.Option("--exact", help="Allow no rewrite that changes results by more than the order of sums."),
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 BatchArgument = Annotated[str, typer.Argument(metavar="BATCH", help="A batch's id.")]
 OneTarget = Annotated[
@@ -79,6 +83,7 @@ def submit(
         list[str] | None, typer.Option("--target", metavar="T", help="Build for T, not for host. Repeatable.")
     ] = None,
     dims: DimOption = None,
+    exact: ExactOption = False,
     output: Annotated[
         Path | None,
         typer.Option("-o", "--output", metavar="DIR", file_okay=False, help="Write bundles here."),
@@ -106,7 +111,15 @@ def submit(
         raise UsageError("--no-wait writes no bundles", hint="later, run `farm fetch BATCH -o DIR`")
     budget = TUNE_SECONDS * tune if tune_seconds is None else checked_budget(tune_seconds)
     submission = Submission(
-        inputs, targets or ["host"], dims or [], verify, checked_cpu(cpu), budget, local_fallback, as_json
+        inputs,
+        targets or ["host"],
+        dims or [],
+        exact,
+        verify,
+        checked_cpu(cpu),
+        budget,
+        local_fallback,
+        as_json,
     )
     raise typer.Exit(submission.leave() if no_wait else submission.finish(output))
 
@@ -158,12 +171,13 @@ def fetch(
             metavar="[INPUT...]", readable=False, help="Take the weights from these, not the submitted files."
         ),
     ] = None,
+    exact: ExactOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Write the bundles of a batch that has ended."""
     from farm.cli.batches import fetch
 
-    raise typer.Exit(fetch(batch, inputs or [], output, as_json=as_json))
+    raise typer.Exit(fetch(batch, inputs or [], output, exact=exact, as_json=as_json))
 
 
 @app.command()
@@ -171,6 +185,7 @@ def lookup(
     subject: Annotated[str, typer.Argument(metavar="KEY|INPUT", help="A kernel's hash, or an input.")],
     target: OneTarget = None,
     dims: DimOption = None,
+    exact: ExactOption = False,
     output: Annotated[
         Path | None,
         typer.Option("-o", "--output", metavar="PATH", help="Write a key's artifact, or an input's bundle."),
@@ -182,7 +197,9 @@ def lookup(
     from farm.cli.lookup import lookup
     from farm.cli.tuning import checked_cpu
 
-    raise typer.Exit(lookup(subject, _one(target), checked_cpu(cpu), dims or [], output, as_json=as_json))
+    raise typer.Exit(
+        lookup(subject, _one(target), checked_cpu(cpu), dims or [], output, exact=exact, as_json=as_json)
+    )
 
 
 @app.command()
@@ -198,6 +215,7 @@ def explain(
         list[str] | None,
         typer.Option("--dim", metavar="NAME=N|LOW:HIGH", help="Fix or bound a dimension. Repeatable."),
     ] = None,
+    exact: ExactOption = False,
     cpu: CpuOption = None,
     show: Annotated[
         Literal["json", "schedule", "ir", "assembly"] | None, typer.Option(help="Print only this, of a KEY.")
@@ -209,7 +227,9 @@ def explain(
     from farm.cli.explain import explain
     from farm.cli.tuning import checked_cpu
 
-    explain(subject, against, _one(target), checked_cpu(cpu), dims or [], show, svg, as_json=as_json)
+    explain(
+        subject, against, _one(target), checked_cpu(cpu), dims or [], show, svg, exact=exact, as_json=as_json
+    )
 
 
 @app.command()
@@ -232,6 +252,7 @@ def run(
         list[str] | None,
         typer.Option("--dim", metavar="NAME=N|LOW:HIGH", help="Fix a dimension of an INPUT. Repeatable."),
     ] = None,
+    exact: ExactOption = False,
     output: Annotated[
         Path | None, typer.Option("-o", "--output", metavar="OUT.npz", help="Write the outputs here.")
     ] = None,
@@ -240,7 +261,7 @@ def run(
     """Run a program once, and list its outputs."""
     from farm.cli.run import run
 
-    run(subject, inputs or [], dims or [], output, profile)
+    run(subject, inputs or [], dims or [], output, profile, exact=exact)
 
 
 @app.command()
@@ -256,11 +277,12 @@ def convert(
         list[str] | None,
         typer.Option("--dim", metavar="NAME=N|LOW:HIGH", help="Fix or bound a dimension. Repeatable."),
     ] = None,
+    exact: ExactOption = False,
 ) -> None:
     """Write each scope as MindSpore's kernel JSON, with a manifest."""
     from farm.cli.convert import convert_file
 
-    raise typer.Exit(convert_file(input, to, dims or [], output))
+    raise typer.Exit(convert_file(input, to, dims or [], output, exact=exact))
 
 
 @app.command(context_settings={"allow_interspersed_args": False})

@@ -62,13 +62,15 @@ def cancel(batch: str) -> None:
     show(f"batch {batch} is cancelled" if state == "cancelled" else f"batch {batch} had ended: {state}")
 
 
-def fetch(batch: str, inputs: Sequence[Path], output: Path, *, as_json: bool) -> int:
+def fetch(batch: str, inputs: Sequence[Path], output: Path, *, exact: bool, as_json: bool) -> int:
     start = time.perf_counter()
     with connect() as farm:
         progress = _ended(*farm.status(_checked(batch)))
         manifest, report = farm.manifest(batch), submission.final_report(farm, progress)
         variants, bundles = (
-            saved_submissions.supplied(inputs, manifest) if inputs else saved_submissions.read(batch)
+            saved_submissions.supplied(inputs, manifest, exact=exact)
+            if inputs
+            else saved_submissions.read(batch, exact=exact)
         )
         compiled = saved_submissions.match_by_graph(variants, manifest, report)
         artifacts = submission.collect(farm, batch, report, compiled)

@@ -19,11 +19,11 @@ from farm.errors import FarmError, UsageError, located
 MANIFEST = "manifest.json"
 
 
-def convert_file(input: Path, to: Format, dims: Sequence[str], folder: Path) -> int:
+def convert_file(input: Path, to: Format, dims: Sequence[str], folder: Path, *, exact: bool) -> int:
     choices = parse_dims(dims)
     if os.path.isdir(input) or any(len(sizes) > 1 for sizes in choices.values()):
         raise UsageError("convert takes one file, and one size or range for each --dim")
-    (variant,) = read_variants([input], choices)
+    (variant,) = read_variants([input], choices, exact=exact)
     if variant.error:
         raise variant.error
     assert variant.source is not None

@@ -22,7 +22,14 @@ def is_key(subject: str) -> bool:
 
 
 def lookup(
-    subject: str, target: str, cpu: str, dims: Sequence[str], output: Path | None, *, as_json: bool
+    subject: str,
+    target: str,
+    cpu: str,
+    dims: Sequence[str],
+    output: Path | None,
+    *,
+    exact: bool,
+    as_json: bool,
 ) -> int:
     [target] = target_names(target)
     spare_inputs(output, subject)
@@ -30,11 +37,11 @@ def lookup(
         if len(subject) != 64:
             problem = f'"{subject}" is no file, and a key has 64 hex digits, not {len(subject)}'
             raise UsageError(problem, hint="`farm explain` finds a key by its first digits")
-        if dims:
-            raise UsageError("--dim applies to an input, and not to a key")
+        if dims or exact:
+            raise UsageError(f"{'--dim' if dims else '--exact'} applies to an input, and not to a key")
         answer, lines = _look_up_key(subject.lower(), target, cpu, output)
     else:
-        answer, lines = _look_up_input(Path(subject), target, cpu, dims, output)
+        answer, lines = _look_up_input(Path(subject), target, cpu, dims, exact, output)
     if as_json:
         show_json(answer)
     else:
@@ -60,9 +67,9 @@ def _look_up_key(kernel: str, target: str, cpu: str, output: Path | None) -> tup
 
 
 def _look_up_input(
-    path: Path, target: str, cpu: str, dims: Sequence[str], output: Path | None
+    path: Path, target: str, cpu: str, dims: Sequence[str], exact: bool, output: Path | None
 ) -> tuple[dict[str, Any], list[str]]:
-    variants = read_variants([path], parse_dims(dims))
+    variants = read_variants([path], parse_dims(dims), exact=exact)
     if output and len(variants) > 1:
         raise UsageError(
             f"-o writes one bundle, and this is {len(variants)} graphs", hint="use farm submit -o"

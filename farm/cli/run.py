@@ -24,11 +24,17 @@ _FIGURES = attrgetter("calls", "seconds", "flops", "traffic")
 
 
 def run(
-    subject: Path, inputs: Sequence[str], dims: Sequence[str], output: Path | None, profile: bool
+    subject: Path,
+    inputs: Sequence[str],
+    dims: Sequence[str],
+    output: Path | None,
+    profile: bool,
+    *,
+    exact: bool,
 ) -> None:
     spare_inputs(output, subject, *(option.partition("=")[2] for option in inputs))
     arrays = _read_arrays(inputs)
-    program = _program(subject, dims)
+    program = _program(subject, dims, exact)
     with located(source=str(subject)):
         kernels = TimedProgram(program).profile(arrays) if profile else []
         results = program.run(arrays)
@@ -54,15 +60,17 @@ def _show_profile(kernels: Sequence[KernelProfile]) -> None:
     show_table([["kernel", "calls", "ms", "share", "GFLOP/s", "GB/s", "nodes"], *map(row, [*kernels, whole])])
 
 
-def _program(path: Path, dims: Sequence[str]) -> farm.Program:
+def _program(path: Path, dims: Sequence[str], exact: bool) -> farm.Program:
     if is_bundle(path):
         if dims:
             raise UsageError("a bundle's dimensions were chosen when it was built: leave out --dim")
+        if exact:
+            raise UsageError("a bundle's arithmetic was chosen when it was built: leave out --exact")
         return farm.load(path)
     choices = parse_dims(dims)
     if any(len(sizes) > 1 for sizes in choices.values()):
         raise UsageError("farm run takes one size or range for each --dim")
-    return farm.compile(path, dims={name: size for name, [size] in choices.items()})
+    return farm.compile(path, dims={name: size for name, [size] in choices.items()}, exact=exact)
 
 
 def _read_arrays(options: Sequence[str]) -> dict[str, Array]:

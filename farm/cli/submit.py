@@ -23,6 +23,7 @@ class Submission:
     inputs: Sequence[Path]
     targets: Sequence[str]
     dims: Sequence[str]
+    exact: bool
     verify: bool
     cpu: str
     tune_seconds: float
@@ -34,7 +35,7 @@ class Submission:
 
     @cached_property
     def _variants(self) -> list[Variant]:
-        return read_variants(self.inputs, self._choices)
+        return read_variants(self.inputs, self._choices, exact=self.exact)
 
     @cached_property
     def _bundles(self) -> list[Path]:

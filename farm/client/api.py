@@ -29,6 +29,7 @@ def compile(
     *,
     dims: Dims | None = None,
     target: str | Sequence[str] = "host",
+    exact: bool = False,
     verify: bool = False,
     threads: int | None = None,
     local_fallback: bool = False,
@@ -37,11 +38,12 @@ def compile(
 
     `dims` gives a dimension a size or an inclusive range `(low, high)`; one left out stays dynamic.
     `target` may be several, for a program that will be saved and run on other machines.
+    `exact` turns off each rewrite that changes a result by more than the order of sums does.
     `verify` checks each kernel that has no verdict yet against the NumPy reference.
     `local_fallback` builds on this machine if the farm at FARM_URL is out of reach.
     """
     targets, threads, dims = target_names(target), thread_count(threads), _checked_dims(dims)
-    variant = Variant.read(_checked_input(input), dims)
+    variant = Variant.read(_checked_input(input), dims, exact=exact)
     if variant.error:
         raise variant.error
     check_dim_names([variant], dims)

@@ -30,6 +30,7 @@ class Variant:
     input: Any  # whatever `formats.read` takes
     dims: Dims
     error: FarmError | None = None
+    exact: bool = False
     document: bytes = b""
     one_scope: bool = False
     signature: Signature = field(default_factory=lambda: Signature((), (), ()))
@@ -37,11 +38,11 @@ class Variant:
     source: Source | None = None  # it may hold the weights, so only a batch's last variant keeps it
 
     @classmethod
-    def read(cls, input: Any, dims: Dims) -> Variant:
-        variant = cls(input, dims)
+    def read(cls, input: Any, dims: Dims, *, exact: bool = False) -> Variant:
+        variant = cls(input, dims, exact=bool(exact))
         try:
             with located(source=variant.path), contained():
-                variant.source = source = formats.read(input, dims)
+                variant.source = source = formats.read(input, dims, exact=exact)
                 variant.document = encode(source.graph, labels=True)
         except FarmError as error:
             # A new error, as the old one's traceback holds on to the whole model.
@@ -60,20 +61,20 @@ class Variant:
     def weight(self, index: int) -> Array:
         """A weight's value. The input is read again if `source` was set to None to free its memory."""
         if self.source is None:
-            source = formats.read(self.input, self.dims)
+            source = formats.read(self.input, self.dims, exact=self.exact)
             if encode(source.graph, labels=True) != self.document:
                 raise FarmError("the file changed while it was being compiled", hint="submit it again")
             self.source = source
         return self.source.weight(index)
 
 
-def read_variants(arguments: Sequence[Path], choices: DimChoices) -> list[Variant]:
-    variants = find_variants(arguments, choices)
+def read_variants(arguments: Sequence[Path], choices: DimChoices, *, exact: bool = False) -> list[Variant]:
+    variants = find_variants(arguments, choices, exact=exact)
     check_dim_names(variants, choices)
     return variants
 
 
-def find_variants(arguments: Sequence[Path], choices: DimChoices) -> list[Variant]:
+def find_variants(arguments: Sequence[Path], choices: DimChoices, *, exact: bool = False) -> list[Variant]:
     """The variants of these files and folders. An unreadable input is a variant with an error."""
     variants: list[Variant] = []
     found: dict[Path, list[Variant]] = {}
@@ -82,7 +83,7 @@ def find_variants(arguments: Sequence[Path], choices: DimChoices) -> list[Varian
         for path in formats.find_inputs(argument):
             if (key := _absolute(path)) not in found:
                 found[key] = []
-                for variant in _read_each(path, choices):
+                for variant in _read_each(path, choices, exact):
                     if path == argument or not isinstance(variant.error, formats.UnrelatedFile):
                         if variants:
                             variants[-1].source = None
@@ -95,7 +96,7 @@ def find_variants(arguments: Sequence[Path], choices: DimChoices) -> list[Varian
     return variants
 
 
-def _read_each(path: Path, choices: DimChoices) -> Iterator[Variant]:
+def _read_each(path: Path, choices: DimChoices, exact: bool) -> Iterator[Variant]:
     """One variant for each combination of the dimensions that this input has, and each error once."""
     names: Collection[str] = choices
     seen: set[object] = set()
@@ -103,7 +104,7 @@ def _read_each(path: Path, choices: DimChoices) -> Iterator[Variant]:
         dims = {name: size for name, size in zip(choices, sizes, strict=True) if name in names}
         if tuple(dims.items()) in seen:
             continue
-        variant = Variant.read(path, dims)
+        variant = Variant.read(path, dims, exact=exact)
         if not variant.error:
             names = variant.dim_names
         if str(variant.error) not in seen or not variant.error:

@@ -14,7 +14,14 @@ import httpx
 import msgspec
 
 from farm.errors import FarmError, OutOfReach, UsageError
-from farm.protocol.handshake import PROTOCOL, PROTOCOL_HEADER, UNDERSTANDS_HEADER, mismatch, understood
+from farm.protocol.handshake import (
+    PROTOCOL,
+    PROTOCOL_HEADER,
+    UNDERSTANDS_HEADER,
+    explained,
+    mismatch,
+    understood,
+)
 from farm.protocol.messages import Failure
 
 Message = TypeVar("Message")
@@ -106,7 +113,7 @@ class Transport:
         if response.status_code in _PASSING:
             self._patience = max(self._patience, _PATIENCE_SEEN)
             raise OutOfReach(failure.message, source=self._name)
-        raise FarmError(**msgspec.structs.asdict(failure))
+        raise explained(FarmError(**msgspec.structs.asdict(failure)))
 
     def _out_of_reach(self, reason: str) -> OutOfReach:
         return OutOfReach(f"the farm is out of reach: {reason}", source=self._name)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import json
 import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -31,7 +31,7 @@ MAX_JSON_BYTES = 256 << 20
 class Reader:
     """How to recognise a format without importing the module that reads it."""
 
-    module: str  # has `read(input, dims) -> Source`
+    module: str  # has `read(input, dims) -> Source`, and a `read_exact` too if `read` takes liberties
     suffixes: tuple[str, ...]  # of the files to pick up in a folder; only their contents choose the reader
     magic: tuple[bytes, ...] = ()  # a file that starts with one of these is passed to `read` as a `Path`
     json_keys: tuple[str, ...] = ()  # a JSON object with one of these keys is passed as a `dict`
@@ -62,12 +62,13 @@ def find_inputs(path: Path) -> list[Path]:
 
 
 @uncollected()
-def read(input: object, dims: Dims) -> Source:
+def read(input: object, dims: Dims, *, exact: bool = False) -> Source:
     """Read a `Path`, parsed JSON or a model in memory. Keys of `dims` that it does not have are ignored."""
     with located(source=str(input) if isinstance(input, Path) else None):
         module, content = _recognise(input)
-        source: Source = module.read(content, dims)
-        return source
+        reader = getattr(module, "read_exact", module.read) if exact else module.read
+        source: Source = reader(content, dims)
+        return replace(source, graph=replace(source.graph, exact=True)) if exact else source
 
 
 def read_description(path: Path) -> GraphKernel | Fusion | None:

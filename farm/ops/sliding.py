@@ -8,11 +8,14 @@ from typing import NamedTuple
 from farm.errors import FarmError
 from farm.ir import Dim, Node, Operand
 from farm.ir.dims import ceil_divide, maximum, product
-from farm.ops.build import cast, crop, pad, reshape, transpose, widen
+from farm.ir.types import equate
+from farm.ops.build import broadcast, cast, crop, like, pad, reshape, transpose, widen
 from farm.ops.contractions import Conv, MatMul, group_size
 from farm.ops.indexing import cut
-from farm.ops.movement import Windows
+from farm.ops.leaves import Iota
+from farm.ops.movement import OutOfRange, Windows
 from farm.ops.reductions import ReduceSum, Reduction
+from farm.ops.sequential import Combine, scatter
 
 _MATMUL = MatMul()
 
@@ -111,6 +114,40 @@ def convolve_transposed(x: Node, filters: Node, windows: Sequence[Window], group
     pairs = [axis for n in range(1, rank + 1) for axis in (n, rank + 1 + n)]
     y = transpose(reshape(y, (batch, *places, groups, *strides, each)), (0, *pairs, rank + 1, end - 1))
     y = reshape(y, (batch, *(n * stride for n, stride in zip(places, strides, strict=True)), groups * each))
+    return _cut_padding(y, x, windows)
+
+
+def scatter_transposed(x: Node, filters: Node, windows: Sequence[Window], groups: int) -> Node:
+    """The same as `convolve_transposed`, but slower, and without the zeros that fill up its phases.
+
+    Each input is multiplied by the whole window, and the products are added where they land.
+    """
+    (batch, *places, channels), (inputs, each, *sizes) = x.shape, filters.shape
+    equate(channels, inputs, "the channels of the data and of the filters differ")
+    width, pixels, count = group_size(inputs, groups), product(places), product(sizes)
+    rows = transpose(reshape(widen(x), (batch * pixels, groups, width)), (1, 0, 2))
+    columns = transpose(reshape(widen(filters), (groups, width, each, count)), (0, 1, 3, 2))
+    products = _MATMUL(rows, reshape(columns, (groups, width, count * each)))
+    updates = transpose(reshape(products, (groups, batch, pixels, count, each)), (2, 3, 1, 0, 4))
+
+    # Sliding the windows over the results' numbers gives the place of each product.
+    space = [(n - 1) * window.stride + window.span for n, window in zip(places, windows, strict=True)]
+    slid = slide(reshape(Iota(product(space))(), space), 0, [w._replace(before=0, after=0) for w in windows])
+    numbers = transpose(slid, [*range(0, slid.rank, 2), *range(1, slid.rank, 2)])
+    row = batch * groups * each
+    y = scatter(
+        broadcast(like(0, products), (product(space), row)),
+        reshape(numbers, (pixels * count,)),
+        reshape(updates, (pixels * count, row)),
+        Combine.ADD,
+        OutOfRange.IGNORE,
+    )
+    y = transpose(reshape(y, (product(space), batch, groups * each)), (1, 0, 2))
+    return _cut_padding(cast(reshape(y, (batch, *space, groups * each)), x.dtype), x, windows)
+
+
+def _cut_padding(y: Node, x: Node, windows: Sequence[Window]) -> Node:
+    """Of the whole result of a transposed convolution of `x`. Negative padding adds zeros."""
     for axis, window in enumerate(windows, 1):
         length = (x.shape[axis] - 1) * window.stride + window.span - window.before - window.after
         early = maximum(-window.before, 0)

@@ -42,6 +42,14 @@ def mismatch(theirs: str, *, is_client: bool) -> FarmError | None:
     )
 
 
+def explained(refusal: FarmError) -> FarmError:
+    """A farm's refusal, in the user's terms if it comes from an option that the farm predates."""
+    if "unknown field `exact`" not in refusal.message:
+        return refusal
+    problem, hint = "the farm is too old to build with `exact`", "upgrade the farm, or unset FARM_URL"
+    return FarmError(problem, source=refusal.source, hint=hint)
+
+
 def agreed(asked: str | None) -> str:
     """The protocol of a farm's reply: the request's if the farm speaks it, and otherwise the farm's own."""
     asked = asked or FIRST_PROTOCOL

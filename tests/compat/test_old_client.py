@@ -12,7 +12,9 @@ import onnxruntime
 import pytest
 
 import farm
+from farm.errors import OutOfReach
 from scripts.cluster import Cluster
+from scripts.processes import free_port
 from tests.compat.frozen import FROZEN
 from tests.test_minilm import padded_batch
 
@@ -89,3 +91,21 @@ def test_the_old_client_works_with_todays_farm(old, minilm, tmp_path):
     assert {x["state"] for x in command("explain", small)["findings"]} == {"cached"}
     assert "absent" in {x["state"] for x in command("explain", small, "--dim=rows=5")["findings"]}
     assert command("explain", key)["formula"]
+
+
+def test_the_old_farm_refuses_exact_in_words(old_python, tmp_path, monkeypatch):
+    environment, port = os.environ | {"FARM_HOME": str(tmp_path / "old-home"), "PYTHONPATH": ""}, free_port()
+    command, options = [old_python, "-m", "farm"], {"env": environment, "cwd": tmp_path, "text": True}
+    token = subprocess.check_output([*command, "token", "create", "ann", "--role=submit"], **options)
+    monkeypatch.setenv("FARM_URL", f"http://127.0.0.1:{port}")
+    monkeypatch.setenv("FARM_TOKEN", token.strip())
+    with subprocess.Popen([*command, "serve", f"--port={port}"], **options) as server:
+        try:
+            for _ in range(30):  # each try waits a second for it to listen
+                with pytest.raises(farm.FarmError) as refusal:
+                    farm.compile(FROZEN / "inputs/dense.onnx", exact=True)
+                if not isinstance(refusal.value, OutOfReach):
+                    break
+        finally:
+            server.kill()
+    assert refusal.value.message == "the farm is too old to build with `exact`"

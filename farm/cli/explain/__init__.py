@@ -29,6 +29,7 @@ def explain(
     view: View | None,
     picture: Path | None,
     *,
+    exact: bool,
     as_json: bool,
 ) -> None:
     [target] = target_names(target)
@@ -38,12 +39,14 @@ def explain(
     if is_key(subject):
         if dims or picture:
             raise UsageError("--dim and --svg apply to an input, and not to a key")
+        if exact:
+            raise UsageError("--exact applies to an input, and not to a key")
         answer, lines = _kernel(subject.lower(), against and against.lower(), target, cpu, view)
     else:
         if view:
             raise UsageError("--show applies to a key", hint="`farm explain INPUT` lists an input's keys")
         answer, lines = _graph(
-            [Path(x) for x in (subject, against) if x is not None], target, cpu, dims, picture
+            [Path(x) for x in (subject, against) if x is not None], target, cpu, dims, exact, picture
         )
     if as_json:
         show_json(msgspec.to_builtins(answer))
@@ -65,10 +68,10 @@ def _kernel(
 
 
 def _graph(
-    paths: Sequence[Path], target: str, cpu: str, dims: Sequence[str], picture: Path | None
+    paths: Sequence[Path], target: str, cpu: str, dims: Sequence[str], exact: bool, picture: Path | None
 ) -> tuple[object, list[str]]:
     choices = parse_dims(dims)
-    variants = [_only(path, find_variants([path], choices)) for path in paths]
+    variants = [_only(path, find_variants([path], choices, exact=exact)) for path in paths]
     check_dim_names(variants, choices)
     with connect() as farm:
         explanation = farm.explain(request_for(variants, [target], cpu))

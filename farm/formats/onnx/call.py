@@ -28,6 +28,7 @@ class Attempt:
     builder: Builder
     storage: Storage
     assume_slices_fit: bool  # take a slice not to pass the end of its axis, and check that at run time
+    exact: bool  # change no result by more than the order of sums does
     dynamic_scales: set[Node] = field(default_factory=set)  # the scales that DynamicQuantizeLinear computes
 
     def constant(self, tensor: TensorProto, name: str, span: range | None = None) -> Node:

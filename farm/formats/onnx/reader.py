@@ -26,7 +26,7 @@ from farm.ir.types import Unequal
 OLDEST_OPSET = 7  # before it, broadcasting followed other rules
 
 
-def read_model(input: Path | ModelProto, dims: Dims) -> Source:
+def read_model(input: Path | ModelProto, dims: Dims, *, exact: bool = False) -> Source:
     model, spans = parse_model(input) if isinstance(input, Path) else (input, {})
     storage = Storage(input if isinstance(input, Path) else None)
     if not model.graph.output:
@@ -39,7 +39,8 @@ def read_model(input: Path | ModelProto, dims: Dims) -> Source:
     def convert(
         builder: Builder, shapes: Mapping[str, Shape], assume_slices_fit: bool = False
     ) -> tuple[list[Node], list[Node]]:
-        importer = GraphImporter(LocalFunctions(model), Attempt(builder, storage, assume_slices_fit), opset)
+        attempt = Attempt(builder, storage, assume_slices_fit, exact)
+        importer = GraphImporter(LocalFunctions(model), attempt, opset)
         for x in inputs:
             with located(place=f'input "{x.name}"'):
                 type = TensorType(dtype_of(x.type.tensor_type.elem_type), shapes[x.name])

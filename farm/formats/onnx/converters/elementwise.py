@@ -75,7 +75,8 @@ def mean(call: Call, first: Node, *rest: Node) -> Node:
 
 @CONVERTERS.add("Log")
 def log(call: Call, x: Node) -> Node:
-    if isinstance(x.op, ops.ReduceSum) and x.inputs[0].op == ops.Exp:  # as in a log-softmax written out
+    # As in a log-softmax written out. This form stays finite where the model's would overflow.
+    if isinstance(x.op, ops.ReduceSum) and x.inputs[0].op == ops.Exp and not call.attempt.exact:
         return log_sum_exp(x.inputs[0].inputs[0], x.op.axes, x.op.keep_dims)
     return ops.Log(x)
 

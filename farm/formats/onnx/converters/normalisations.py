@@ -34,9 +34,11 @@ def batch_normalization(
         centre, spread = (ops.Moments(n, axes)(wide) for n in range(2))
         for old, new in ((mean, centre), (variance, spread)):
             running.append(old * momentum + ops.cast(ops.reshape(new, old.shape), old.dtype) * (1 - momentum))
-    # Written as x * factor + offset: both depend only on weights, and the factor folds into a convolution.
     factor = gain / ops.Sqrt(spread + call.real("epsilon", 1e-5))
-    return [ops.cast(wide * factor + (shift - centre * factor), x.dtype), *running]
+    # In x * factor + offset, both depend only on weights, and the factor folds into a convolution.
+    # But the two terms cancel if the mean is large.
+    y = (wide - centre) * factor + shift if call.attempt.exact else wide * factor + (shift - centre * factor)
+    return [ops.cast(y, x.dtype), *running]
 
 
 def _normalise_groups(call: Call, x: Node, groups: Dim, each: Dim, scale: Node, bias: Node) -> Node:

@@ -140,12 +140,18 @@ def _resize_axis(call: Call, x: Node, axis: _Axis, region: list[Node], dtype: DT
     def along(vector: Node) -> Node:
         return ops.reshape(vector, (axis.new, *[1] * (x.rank - 1 - axis.number)))
 
+    def weighted(position: Node, weight: Node) -> Node:
+        term = gathered(position) * along(weight)
+        # Zero times an infinite neighbour would be NaN.
+        return (
+            ops.where(along(ops.Equal(weight, ops.like(0, weight))), 0, term) if call.attempt.exact else term
+        )
+
     at = _coordinates(_transformation(call), axis, dtype, region)
     if (mode := call.text("mode", "nearest")) == "nearest":
         y = gathered(_nearest(call, axis, at))
     else:
-        terms = zip(*_weighted_taps(call, mode, axis, at), strict=True)
-        y = reduce(operator.add, (gathered(position) * along(weight) for position, weight in terms))
+        y = reduce(operator.add, map(weighted, *_weighted_taps(call, mode, axis, at)))
     return ops.where(along(_inside(at, axis)), y, call.real("extrapolation_value", 0.0)) if region else y
 
 

@@ -141,7 +141,8 @@ def roi_align(call: Call, x: Node, boxes: Node, images: Node) -> Node:
         cell, sample = (ops.cast(ops.positions(points, n), start.dtype) for n in (axis, axis + 2))
         place = start + cell * step + (sample + 0.5) * step / samples
         near = (place >= -1) & (place <= size)
-        return [(pixel, ops.where(near, weight, 0)) for pixel, weight in _linear(_clamped(place, size))]
+        # A sample far outside reads no pixel, since zero times an infinite one would be NaN.
+        return _linear(ops.where(near, _clamped(place, size), -2))
 
     # Gathering from an Iota changes no index, but checks that each is in range.
     image = ops.take(ops.Iota(x.shape[0])(), [ops.reshape(images, left.shape)], ops.OutOfRange.ERROR)

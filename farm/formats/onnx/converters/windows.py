@@ -121,7 +121,8 @@ def transposed_convolution(call: Call, x: Node, filters: Node, bias: Node | None
             before = _leading_half(call, maximum(excess, 0))
             after = excess - before
         windows[n] = window._replace(before=before, after=after - extra)
-    y = ops.convolve_transposed(ops.channels_last(x), filters, windows, call.integer("group", 1))
+    method = ops.scatter_transposed if call.attempt.exact else ops.convolve_transposed
+    y = method(ops.channels_last(x), filters, windows, call.integer("group", 1))
     return ops.channels_first(_biased(y, bias))
 
 
