@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Container
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 
 from farm import ops
 from farm.ir import DType, Graph, Node, Pattern
@@ -39,6 +39,7 @@ def use_integers(graph: Graph, constants: Container[Node]) -> Graph:
         if a.scale and (graph.exact or not is_weight):
             return node
         operands = [_below_views(x) for found in (a, b) for x in (found.values, *found.factors)]
+        operands += [y for x in operands for y in x.inputs]
         a, b = _with_sign(a, DType.INT8), _with_sign(b, DType.UINT8)
         result = (
             _convolution(node.op, a, b, is_weight)
@@ -72,9 +73,15 @@ def _with_sign(x: Encoded, dtype: DType) -> Encoded:
     def changed(node: Node) -> Node:
         if node.op.pattern is Pattern.VIEW or isinstance(node.op, ops.Pad):
             return node.with_inputs(tuple(map(changed, node.inputs)))
-        return ops.change_sign(node, dtype, bits)
+        return _changed_sign(node, dtype, bits)
 
     return replace(x, values=changed(x.values), factors=(changed(x.zero), *x.factors[1:]))
+
+
+def _changed_sign(x: Node, dtype: DType, bits: int) -> Node:
+    if x.op == ops.Quantize() and x.dtype is not dtype:  # moving its zero point moves its result
+        return x.with_inputs((x.inputs[0], ops.change_sign(x.inputs[1], dtype)))
+    return ops.change_sign(x, dtype, bits)
 
 
 def _in_signed_bytes(_: Node, node: Node) -> Node:
@@ -82,7 +89,7 @@ def _in_signed_bytes(_: Node, node: Node) -> Node:
     if isinstance(node.op, ops.Dequantize) and isinstance(node.inputs[0].op, ops.Quantize):
         values, zero, *scale = node.inputs
         if values.dtype is zero.dtype is DType.UINT8:
-            signed = (ops.change_sign(x, DType.INT8) for x in (values, zero))
+            signed = (_changed_sign(x, DType.INT8, 8) for x in (values, zero))
             return node.op(*signed, *scale, name=node.name)
     return node
 
@@ -166,24 +173,10 @@ def _depthwise(op: ops.Conv, x: Encoded, filters: Encoded) -> Node:
     """No dot product helps here, and a float32 FMA is quicker than an integer multiplication."""
     taps = product(filters.values.shape[1:])
     dtype = DType.FLOAT32 if taps in range(EXACT_FLOAT_TERMS + 1) else INT32
-    image, weights = (ops.Dequantize(dtype)(f.values, f.zero) for f in (x, filters))
-    return ops.convolve_by_patches(op, image, weights)
-
-
-def requantise_by_reciprocals(graph: Graph, constants: Container[Node]) -> Graph:
-    """Quantise a quantised layer's result by the scale's hoisted reciprocal, and not by a division."""
-    from_integers: set[Node] = set()
-    for node in graph.nodes:
-        is_source = isinstance(node.op, ops.Dequantize) and node not in constants
-        if is_source or (not isinstance(node.op, ops.Quantize) and not from_integers.isdisjoint(node.inputs)):
-            from_integers.add(node)
-    reciprocal = cache(lambda scale: 1 / scale)
-
-    def rule(old: Node, node: Node) -> Node:
-        if old.op != ops.Div or old not in from_integers or old.inputs[1] not in constants:
-            return node
-        if old in graph.output_set or not all(isinstance(x.op, ops.Quantize) for x in graph.readers[old]):
-            return node
-        return ops.Mul(node.inputs[0], reciprocal(node.inputs[1]), name=node.name)
-
-    return graph if graph.exact else graph.rewrite(rule)
+    weights = ops.Dequantize(dtype)(filters.values, filters.zero)
+    totals = _sums(ops.Dequantize(INT32)(filters.values, filters.zero), tuple(range(1, weights.rank)))
+    offsets = ops.cast(
+        ops.reshape(totals, totals.shape[:1]) * ops.reshape(ops.cast(x.zero, INT32), ()), dtype
+    )
+    image = ops.Dequantize(dtype)(x.values, ops.like(0, x.values))
+    return ops.convolve_by_patches(op, image, weights) - offsets

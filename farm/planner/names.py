@@ -22,10 +22,10 @@ class Merged(str):
 
 
 def named_after(name: str, result: Node, operands: Iterable[Node]) -> Node:
-    """`result`, with this name on every node between it and the operands that it was built from."""
+    """`result`, with this name on every unnamed node between it and the operands that it was built from."""
     new = {x: x for x in operands}
     for node in topological_order([result], new):
-        new[node] = Node(node.op, tuple(new[x] for x in node.inputs), node.type, name)
+        new[node] = Node(node.op, tuple(new[x] for x in node.inputs), node.type, node.name or name)
     return new[result]
 
 

@@ -15,9 +15,10 @@ from farm.ops.simplify import simplify
 from farm.planner.attention import state_attention
 from farm.planner.convolutions import lower_convolutions
 from farm.planner.hoisting import constant_nodes, hoist_constants, wide_constants
-from farm.planner.integers import requantise_by_reciprocals, use_integers
+from farm.planner.integers import use_integers
 from farm.planner.packing import pack_matrices
 from farm.planner.patches import state_convolutions
+from farm.planner.requantising import fold_requantisation
 from farm.planner.scales import fold_scales
 from farm.planner.slices import narrow
 from farm.planner.subnormals import flush_subnormals
@@ -29,9 +30,8 @@ def rewrite(graph: Graph) -> tuple[Graph, list[Node]]:
     stated = state_convolutions(state_attention(graph, constant_nodes(graph)))
     graph = sink_transposes(narrow(graph if stated is graph else simplify(stated)))
     if any(isinstance(node.op, ops.Dequantize) for node in graph.nodes):
-        graph = requantise_by_reciprocals(graph, constant_nodes(graph))
         graph = simplify(use_integers(graph, constant_nodes(graph)))
-    for each in () if graph.exact else (fold_scales, flush_subnormals):
+    for each in () if graph.exact else (fold_requantisation, fold_scales, flush_subnormals):
         graph = each(graph, wide_constants(graph))
     graph = lower_convolutions(graph, () if graph.exact else wide_constants(graph))
     for each in (pack_matrices, _rewrite_bodies):

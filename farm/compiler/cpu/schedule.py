@@ -131,7 +131,8 @@ def _schedule_stage(stage: Stage, target: Target, knobs: Knobs) -> Schedule:
         # Neighbouring windows share their loads, which stay in registers beside the accumulators.
         tap = stage.reduces[0].binds[-1]
         width, height = (1, MAX_TILE_ROWS) if target.has_memory_operands else WINDOWS_IN_REGISTERS
-        most = min(target.registers // 4, knobs.height or height)
+        is_narrow = any(load.buffer.dtype.size < 4 for load in stage.loads)  # so a load costs a conversion
+        most = min(target.registers // (2 if is_narrow or knobs.height else 4), knobs.height or height)
         unroll = {along.name: _even_block(along, most), tap.name: typical(extent(tap))}
         tiling = Tiling(order, vector.name, lanes, {**unroll, vector.name: knobs.width or width})
         return Schedule(_blocks(stage, tiling, knobs), (tiling,))
