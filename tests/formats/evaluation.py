@@ -46,13 +46,17 @@ def random_inputs(proto, **sizes):
     return inputs
 
 
-def assert_matches_onnx_runtime(source, proto, inputs, tolerance=1e-5):
+def run_onnx_runtime(proto, inputs):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     data = proto.SerializeToString() if isinstance(proto, onnx.ModelProto) else proto
     session = onnxruntime.InferenceSession(data, options)
-    results = run(source, inputs)
-    assert list(results) == [x.name for x in session.get_outputs()]
-    for result, expected in zip(results.values(), session.run(None, inputs), strict=True):
-        np.testing.assert_allclose(result, expected, rtol=tolerance, atol=tolerance, strict=True)
+    return dict(zip((x.name for x in session.get_outputs()), session.run(None, inputs), strict=True))
+
+
+def assert_matches_onnx_runtime(source, proto, inputs, tolerance=1e-5):
+    results, expected = run(source, inputs), run_onnx_runtime(proto, inputs)
+    assert list(results) == list(expected)
+    for name, result in results.items():
+        np.testing.assert_allclose(result, expected[name], rtol=tolerance, atol=tolerance, strict=True)

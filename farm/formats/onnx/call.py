@@ -12,6 +12,7 @@ from farm import ops
 from farm.errors import FarmError
 from farm.formats.builder import Builder
 from farm.formats.converters import Converters
+from farm.formats.onnx.narrow import NARROW_TYPES, unpacked
 from farm.formats.onnx.nodes import reads
 from farm.formats.onnx.tensors import Storage
 from farm.ir import Array, Dim, Node
@@ -32,7 +33,9 @@ class Attempt:
     dynamic_scales: set[Node] = field(default_factory=set)  # the scales that DynamicQuantizeLinear computes
 
     def constant(self, tensor: TensorProto, name: str, span: range | None = None) -> Node:
-        return self.builder.constant(*self.storage.open(tensor, span), name)
+        stored = self.builder.constant(*self.storage.open(tensor, span), name)
+        narrow = NARROW_TYPES.get(tensor.data_type)
+        return unpacked(stored, tensor.dims, *narrow) if narrow else stored
 
 
 @dataclass(frozen=True)

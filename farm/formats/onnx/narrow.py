@@ -20,6 +20,7 @@ NARROW_TYPES: dict[int, tuple[DType, int]] = {
     for name, code in TensorProto.DataType.items()
     if name in ("INT4", "UINT4", "INT2", "UINT2")
 }
+NARROW_HINT = "only weights and QuantizeLinear's results may be narrower than a byte; use 8 bits elsewhere"
 
 
 def packed_type(shape: Sequence[int], bits: int) -> TensorType:
@@ -43,9 +44,17 @@ def bits_of(x: Node) -> int:
     return x.op.bits % 8 if isinstance(x.op, ops.Fields | ops.Quantize) else 0
 
 
-def check_same_bits(zero: Node, x: Node) -> None:
-    if (found := bits_of(zero)) != (needed := bits_of(x)):
-        raise FarmError(
-            f"the zero point has {found or 8 * zero.dtype.size} bits, "
-            f"but the integers that it goes with have {needed or 8 * x.dtype.size}"
-        )
+def _name(dtype: DType, bits: int) -> str:
+    return str(dtype).replace("8", str(bits or 8))
+
+
+def refuse_narrow(x: Node) -> None:
+    if bits := bits_of(x):
+        raise FarmError(f"the type {_name(x.dtype, bits)} is not supported here", hint=NARROW_HINT)
+
+
+def check_bits(zero: Node | None, dtype: DType, bits: int) -> None:
+    """Require a zero point to have the type of its integers, which are `bits` wide unless that is 0."""
+    if zero and (zero.dtype, bits_of(zero)) != (dtype, bits):
+        found, needed = _name(zero.dtype, bits_of(zero)), _name(dtype, bits)
+        raise FarmError(f"the zero point is {found}, but the integers that it goes with are {needed}")

@@ -15,6 +15,7 @@ from farm.formats.onnx.call import Attempt
 from farm.formats.onnx.converters import CONVERTERS
 from farm.formats.onnx.functions import LocalFunctions
 from farm.formats.onnx.importer import GraphImporter
+from farm.formats.onnx.narrow import refuse_narrow
 from farm.formats.onnx.nodes import opset_of
 from farm.formats.onnx.support import check_supported
 from farm.formats.onnx.tensors import Storage, dtype_of
@@ -45,7 +46,11 @@ def read_model(input: Path | ModelProto, dims: Dims, *, exact: bool = False) -> 
             with located(place=f'input "{x.name}"'):
                 type = TensorType(dtype_of(x.type.tensor_type.elem_type), shapes[x.name])
                 importer.define(x.name, parameter(type, x.name))
-        return [importer.look_up(x.name) for x in inputs], importer.convert_graph(model.graph, spans)
+        outputs = importer.convert_graph(model.graph, spans)
+        for declared, output in zip(model.graph.output, outputs, strict=True):
+            with located(place=f'output "{declared.name}"'):
+                refuse_narrow(output)
+        return [importer.look_up(x.name) for x in inputs], outputs
 
     bound = bind_dims({x.name: _declared_shape(x) for x in inputs}, dims)
     output_names = [x.name for x in model.graph.output]

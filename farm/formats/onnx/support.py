@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TypeProto
 
 from farm.errors import FarmError
 from farm.formats.converters import quoted
-from farm.formats.onnx.call import Table
+from farm.formats.onnx.call import SUBMIT_THE_ORIGINAL, Table
 from farm.formats.onnx.functions import LocalFunctions, defining_schema
+from farm.formats.onnx.narrow import NARROW_HINT, NARROW_TYPES
 from farm.formats.onnx.nodes import name_of, op_of, opset_of, subgraphs
 from farm.formats.onnx.tensors import DTYPES, type_name
 
 MAX_DEPTH = 50  # of subgraphs and function calls, one inside another
 MAX_NODES = 2_000_000  # once every function is inlined
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
+# How the names of the ops start that ONNX Runtime's layout optimisations write.
+_FOR_ONE_CPU = ("com.microsoft.nchwc.", "com.microsoft.Nhwc", "com.microsoft.QLinearConv", "com.ms.internal.")
 
 
 def check_supported(model: ModelProto, opset: int, converters: Table) -> None:
@@ -29,9 +32,18 @@ def check_supported(model: ModelProto, opset: int, converters: Table) -> None:
                 for kind, uses in found.items()
             ),
             details=[f"{x}: {quoted(names)}" for uses in found.values() for x, names in uses.items()],
+            hint=_hint(survey.unsupported["op"], survey.unsupported["type"]),
         )
     if size > MAX_NODES:
         raise FarmError(f"with its functions inlined it has {size} nodes; the limit is {MAX_NODES}")
+
+
+def _hint(ops: Collection[str], types: Collection[str]) -> str | None:
+    if any(op.startswith(_FOR_ONE_CPU) for op in ops):
+        return "these ops suit one kind of CPU; submit the original model, or optimise at ORT_ENABLE_EXTENDED"
+    if any(op.startswith("com.microsoft.") for op in ops):
+        return SUBMIT_THE_ORIGINAL
+    return NARROW_HINT if any(type_name(code) in types for code in NARROW_TYPES) else None
 
 
 class _Survey:
@@ -46,7 +58,7 @@ class _Survey:
         for value in (*graph.input, *graph.output):
             self._note_value(value.type, value.name)
         for tensor in graph.initializer:
-            self._note_element(tensor.data_type, tensor.name)
+            self._note_element(tensor.data_type, tensor.name, may_be_narrow=True)
         for sparse in graph.sparse_initializer:
             self._note("type", "sparse tensor", sparse.values.name)
         return self._nodes(graph.node, opset, depth)
@@ -71,11 +83,12 @@ class _Survey:
         return size
 
     def _note_attributes(self, node: NodeProto) -> None:
+        may_be_narrow = node.op_type in ("Constant", "QuantizeLinear")
         for attribute in node.attribute:
             if attribute.name in _TYPE_ATTRIBUTES:
-                self._note_element(attribute.i, name_of(node))
+                self._note_element(attribute.i, name_of(node), may_be_narrow)
             elif attribute.type == AttributeProto.TENSOR:
-                self._note_element(attribute.t.data_type, name_of(node))
+                self._note_element(attribute.t.data_type, name_of(node), may_be_narrow)
 
     def _note_value(self, type: TypeProto, name: str) -> None:
         kind = type.WhichOneof("value")
@@ -84,8 +97,8 @@ class _Survey:
         else:
             self._note("type", str(kind).removesuffix("_type").replace("_", " "), name)
 
-    def _note_element(self, code: int, name: str) -> None:
-        if code and code not in DTYPES:
+    def _note_element(self, code: int, name: str, may_be_narrow: bool = False) -> None:
+        if code and code not in DTYPES and not (may_be_narrow and code in NARROW_TYPES):
             self._note("type", type_name(code), name)
 
     def _note(self, kind: str, feature: str, name: str) -> None:

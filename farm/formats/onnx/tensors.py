@@ -11,8 +11,10 @@ from pathlib import Path
 import numpy as np
 from onnx import TensorProto, numpy_helper
 
+from farm import ops
 from farm.errors import FarmError
 from farm.formats.folding import Loader
+from farm.formats.onnx.narrow import NARROW_TYPES, packed_type
 from farm.ir import Array, DType, TensorType
 
 DTYPES: dict[int, DType] = {
@@ -46,8 +48,14 @@ class Storage:
         self._mapped: dict[str, Array] = {}
 
     def open(self, tensor: TensorProto, span: range | None = None) -> tuple[TensorType, Loader]:
-        """A tensor's type and loader. `span` is its byte range, if its data was left in the model's file."""
-        type, shape = TensorType(dtype_of(tensor.data_type), tuple(tensor.dims)), tuple(tensor.dims)
+        """A tensor's type and loader. `span` is its byte range, if its data was left in the model's file.
+
+        Integers of less than a byte are left packed, so their type is that of their bytes.
+        """
+        narrow = NARROW_TYPES.get(tensor.data_type)
+        type = TensorType(narrow[0] if narrow else dtype_of(tensor.data_type), tuple(tensor.dims))
+        type = packed_type(tensor.dims, narrow[1]) if narrow else type
+        shape = ops.static(*type.shape)
         size = math.prod(shape) * type.dtype.size
         if tensor.data_location == TensorProto.EXTERNAL:
             data = self._external(tensor, size)
@@ -56,7 +64,7 @@ class Storage:
         if span is not None:
             _check_length(len(span), size, type)
             return type, lambda: self._inline(span).view(type.dtype.numpy).reshape(shape)
-        return type, lambda: _from_message(tensor, type)
+        return type, lambda: (_packed_bytes if narrow else _from_message)(tensor, type)
 
     def _inline(self, span: range) -> Array:
         try:
@@ -111,6 +119,14 @@ class Storage:
 def _check_length(found: int, needed: int, type: TensorType) -> None:
     if found != needed:
         raise FarmError(f"it has {found} bytes of data, and a {type} needs {needed}")
+
+
+def _packed_bytes(tensor: TensorProto, type: TensorType) -> Array:
+    raw, shape = tensor.raw_data, ops.static(*type.shape)
+    data = np.frombuffer(raw, np.uint8) if raw else np.array(tensor.int32_data, np.int32).astype(np.uint8)
+    if data.size != type.size:
+        raise FarmError(f'the tensor "{tensor.name}" has {data.size} bytes of data, and needs {type.size}')
+    return data.reshape(shape)
 
 
 def _from_message(tensor: TensorProto, type: TensorType) -> Array:

@@ -12,6 +12,7 @@ from farm.formats.constraints import broadcastable
 from farm.formats.converters import Converters
 from farm.formats.onnx.call import Call, Table
 from farm.formats.onnx.converters.reductions import log_sum_exp
+from farm.formats.onnx.narrow import bits_of, refuse_narrow
 from farm.formats.onnx.tensors import dtype_of
 from farm.ir import DType, Node
 
@@ -140,14 +141,21 @@ def is_inf(call: Call, x: Node) -> Node:
     return reduce(ops.Or, tests) if tests else x < x
 
 
+def _cast(x: Node, dtype: DType) -> Node:
+    if bits_of(x):  # so that a weight stays packed, and a result in bytes is no longer taken as narrow
+        x = ops.Dequantize(dtype if dtype.is_float else DType.INT32)(x, ops.like(0, x))
+    return ops.cast(x, dtype)
+
+
 @CONVERTERS.add("Cast")
 def cast(call: Call, x: Node) -> Node:
-    return ops.cast(x, dtype_of(call.integer("to")))
+    return _cast(x, dtype_of(call.integer("to")))
 
 
 @CONVERTERS.add("CastLike")
 def cast_like(call: Call, x: Node, other: Node) -> Node:
-    return ops.cast(x, other.dtype)
+    refuse_narrow(other)
+    return _cast(x, other.dtype)
 
 
 @CONVERTERS.add("Gelu")

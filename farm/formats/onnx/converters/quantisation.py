@@ -7,6 +7,7 @@ from farm.errors import FarmError
 from farm.formats.converters import Converters
 from farm.formats.onnx.call import Call, Table
 from farm.formats.onnx.converters.layers import matmul
+from farm.formats.onnx.narrow import NARROW_TYPES, bits_of, check_bits
 from farm.formats.onnx.nodes import name_of
 from farm.formats.onnx.tensors import dtype_of
 from farm.ir import Dim, DType, Node
@@ -82,12 +83,16 @@ def quantise(call: Call, x: Node, scale: Node, zero: Node | None = None) -> Node
 
     precision = _dtype(call, "precision", scale.dtype if scale.dtype.is_float else DType.FLOAT32)
     top, bottom = (ops.widen(ops.cast(each, precision)) for each in (x, spread(scale)))
-    dtype = _dtype(call, "output_dtype", zero.dtype if zero else DType.UINT8)
-    return ops.Quantize()(ops.cast(top / bottom, precision), zero_point(zero and spread(zero), dtype))
+    dtype, bits = (zero.dtype, bits_of(zero)) if zero else (DType.UINT8, 0)
+    if code := call.integer("output_dtype", 0):
+        dtype, bits = NARROW_TYPES.get(code) or (dtype_of(code), 0)
+    check_bits(zero, dtype, bits)
+    return ops.Quantize(bits)(ops.cast(top / bottom, precision), zero_point(zero and spread(zero), dtype))
 
 
 @CONVERTERS.add("DequantizeLinear")
 def dequantise(call: Call, x: Node, scale: Node, zero: Node | None = None) -> Node:
+    check_bits(zero, x.dtype, bits_of(x))
     op = ops.Dequantize(_dtype(call, "output_dtype", scale.dtype), _blocks(call, x))
     return op(x, zero_point(zero and _factor(call, zero, x), x.dtype), _factor(call, scale, x))
 
@@ -137,8 +142,11 @@ def quantised_matmul(
     scale: Node,
     zero: Node,
 ) -> Node:
-    left, right, result = map(
-        ops.widen, (_by_row(call, a_scale), _by_column(call, b_scale), _by_row(call, scale))
+    left, right, result = (
+        ops.widen(check_scale(x))
+        for x in (_by_row(call, a_scale), _by_column(call, b_scale), _by_row(call, scale))
     )
     sums = ops.cast(integer_matmul(call, a, b, a_zero, b_zero), result.dtype)
-    return ops.Quantize()(sums * (left * right / result), _by_row(call, zero))
+    y = ops.Quantize()(sums * (left * right / result), _by_row(call, zero))
+    ops.check_shape(y.type, sums.shape, f"the scales and zero points do not broadcast to a {sums.type}")
+    return y

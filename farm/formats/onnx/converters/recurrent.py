@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from farm import ops
 from farm.errors import FarmError
@@ -16,6 +17,8 @@ from farm.ir import Dim, DType, Node
 
 CONVERTERS: Table = Converters()
 
+# Multiplies rows by a matrix that has a row for each result. Its first argument is the direction's number.
+Product = Callable[[int, Node, Node], Node]
 _REVERSED = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
 
@@ -34,7 +37,7 @@ def _entry(x: Node, n: int) -> Node:
     return ops.reshape(_rows(x, n, 1), x.shape[1:])
 
 
-def _times(x: Node, weights: Node) -> Node:
+def _times(way: int, x: Node, weights: Node) -> Node:
     return ops.MatMul()(x, ops.transpose(weights, (1, 0)))
 
 
@@ -43,6 +46,8 @@ class _Cell:
     """One direction's step. It takes the projected input and the state, and gives the next state."""
 
     call: Call
+    kind: str
+    times: Callable[[Node, Node], Node]
     recurrence: Node
     bias: Node
     peepholes: Node | None
@@ -50,7 +55,7 @@ class _Cell:
 
     def __call__(self, x: Node, state: Sequence[Node]) -> list[Node]:
         steps: dict[str, Callable[..., list[Node]]] = {"RNN": self.plain, "GRU": self.gru, "LSTM": self.lstm}
-        return steps[self.call.node.op_type](x, *state)
+        return steps[self.kind](x, *state)
 
     def gates(self, x: Node) -> list[Node]:
         size = self.recurrence.shape[1]
@@ -66,7 +71,7 @@ class _Cell:
         weights, bias = (
             _rows(v, first * h.shape[1], count * h.shape[1]) for v in (self.recurrence, self.bias)
         )
-        return _times(h, weights) + bias
+        return self.times(h, weights) + bias
 
     def plain(self, x: Node, h: Node) -> list[Node]:
         return [self.activate(0, x + self.recur(h, 0, 1))]
@@ -128,11 +133,26 @@ def recurrent(
     memory: Node | None = None,
     peepholes: Node | None = None,
 ) -> list[Node]:
+    optional = bias, lengths, hidden, memory, peepholes
+    return layer(call, call.node.op_type, (_times, _times), x, weights, recurrence, optional)
+
+
+def layer(
+    call: Call,
+    kind: str,
+    products: Sequence[Product],
+    x: Node,
+    weights: Node,
+    recurrence: Node,
+    optional: Sequence[Node | None],
+) -> list[Node]:
+    """An RNN, a GRU or an LSTM. `products` multiply by the weights and by the recurrence."""
+    bias, lengths, hidden, memory, peepholes = optional
     gates, defaults, starts = {
         "RNN": (1, ["Tanh"], [hidden]),
         "GRU": (3, ["Sigmoid", "Tanh"], [hidden]),
         "LSTM": (4, ["Sigmoid", "Tanh", "Tanh"], [hidden, memory]),
-    }[call.node.op_type]
+    }[kind]
     if (direction := call.text("direction", "forward")) not in _REVERSED:
         raise FarmError(f'"direction" is {direction!r}, and must be one of {", ".join(_REVERSED)}')
     if x.rank != 3 or recurrence.rank != 3 or not isinstance(size := recurrence.shape[2], int) or not size:
@@ -160,10 +180,16 @@ def recurrent(
     for n, reverse in enumerate(_REVERSED[direction]):
         own = [next(activations) for _ in defaults]
         cell = _Cell(
-            call, _entry(recurrence, n), _entry(biases, 2 * n + 1), peepholes and _rows(peepholes, n, 1), own
+            call,
+            kind,
+            partial(products[1], n),
+            _entry(recurrence, n),
+            _entry(biases, 2 * n + 1),
+            peepholes and _rows(peepholes, n, 1),
+            own,
         )
         inputs = ops.reshape(
-            _times(flat, _entry(weights, n)) + _entry(biases, 2 * n), (steps, batch, gates * size)
+            products[0](n, flat, _entry(weights, n)) + _entry(biases, 2 * n), (steps, batch, gates * size)
         )
         runs.append(_run(cell, inputs, [_entry(v, n) for v in states], lengths, reverse))
     outputs, *last = (

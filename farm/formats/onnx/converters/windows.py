@@ -9,9 +9,9 @@ from farm import ops
 from farm.errors import FarmError
 from farm.formats.converters import Converters
 from farm.formats.onnx.call import Call, Table
-from farm.formats.onnx.converters.quantisation import centred
+from farm.formats.onnx.converters.quantisation import centred, check_scale, one_number, per_column
 from farm.ir import Dim, DType, Node
-from farm.ir.dims import ceil_divide, maximum, minimum
+from farm.ir.dims import ceil_divide, maximum, minimum, product
 from farm.ir.types import equate
 
 CONVERTERS: Table = Converters()
@@ -72,17 +72,23 @@ def convolution(call: Call, x: Node, filters: Node, bias: Node | None = None) ->
     return ops.channels_first(_convolved(call, x, filters, bias))
 
 
-def _minus_zero_point(x: Node, zero: Node | None) -> Node:
-    """Subtract a zero point in int32. It is a scalar, or has a value for each index of the first axis."""
-    return centred(x, zero and ops.reshape(zero, (zero.type.size, *[1] * (x.rank - 1))))
+def _centred(call: Call, x: Node, filters: Node, x_zero: Node | None, filter_zero: Node | None) -> list[Node]:
+    """The image and the filters less their zero points, in int32. Each filter may have its own."""
+    zeros = (
+        x_zero and one_number(call, x_zero),
+        filter_zero and per_column(call, filter_zero, product(filters.shape[:1])),
+    )
+    return [
+        centred(y, zero and ops.reshape(zero, (zero.type.size, *[1] * (y.rank - 1))))
+        for y, zero in zip((x, filters), zeros, strict=True)
+    ]
 
 
 @CONVERTERS.add("ConvInteger")
 def integer_convolution(
     call: Call, x: Node, filters: Node, x_zero: Node | None = None, filter_zero: Node | None = None
 ) -> Node:
-    x_zero, filter_zero = (zero and call.builder.as_weight(zero) for zero in (x_zero, filter_zero))
-    return convolution(call, _minus_zero_point(x, x_zero), _minus_zero_point(filters, filter_zero))
+    return convolution(call, *_centred(call, x, filters, x_zero, filter_zero))
 
 
 @CONVERTERS.add("QLinearConv")
@@ -98,11 +104,12 @@ def quantised_convolution(
     y_zero: Node,
     bias: Node | None = None,
 ) -> Node:
-    x_scale, filter_scale, y_scale = map(call.builder.as_weight, (x_scale, filter_scale, y_scale))
-    x_zero, filter_zero, y_zero = map(call.builder.as_weight, (x_zero, filter_zero, y_zero))
-    sums = _convolved(call, _minus_zero_point(x, x_zero), _minus_zero_point(filters, filter_zero), bias)
+    x, filters = _centred(call, x, filters, x_zero, filter_zero)
+    sums = _convolved(call, x, filters, bias)
+    x_scale, y_scale = (one_number(call, check_scale(scale)) for scale in (x_scale, y_scale))
+    filter_scale = per_column(call, check_scale(filter_scale), sums.shape[-1])
     steps = ops.cast(sums, x_scale.dtype) * (x_scale * filter_scale / y_scale)
-    return ops.channels_first(ops.Quantize()(steps, y_zero))
+    return ops.channels_first(ops.Quantize()(steps, one_number(call, y_zero)))
 
 
 @CONVERTERS.add("ConvTranspose")

@@ -12,9 +12,8 @@ from farm.formats.onnx.converters.layers import matmul
 from farm.formats.onnx.converters.microsoft.fused import biased
 from farm.formats.onnx.converters.quantisation import (
     check_scale,
-    zero_point,
 )
-from farm.formats.onnx.narrow import bits_of, check_same_bits
+from farm.formats.onnx.narrow import bits_of, check_bits
 from farm.ir import Dim, DType, Node
 from farm.ir.dims import ceil_divide
 from farm.ir.types import equate
@@ -95,6 +94,8 @@ def gather_in_blocks(call: Call, data: Node, indices: Node, scale: Node, zero: N
     is_packed = not bits_of(data)  # in uint8, and not of a narrow type
     if is_packed:
         data = _unpacked("data", data, bits, (*data.shape[:-1], data.shape[-1] * 8 // bits))
+    elif call.has("bits") and bits != bits_of(data):
+        raise FarmError(f'"bits" is {bits}, but the data has {bits_of(data)}')
     blocks = [block if n == blocked else 1 for n in range(data.rank)]
     counts = tuple(map(ceil_divide, data.shape, blocks))
     scale = _shaped("scales", check_scale(scale), *counts)
@@ -104,7 +105,7 @@ def gather_in_blocks(call: Call, data: Node, indices: Node, scale: Node, zero: N
             if is_packed
             else _shaped("zero_points", zero, *counts)
         )
-        check_same_bits(zero, data)
+        check_bits(zero, data.dtype, bits_of(data))
 
     def rows(x: Node) -> Node:
         return ops.Gather(axis, ops.OutOfRange.ERROR)(x, indices)
@@ -114,8 +115,6 @@ def gather_in_blocks(call: Call, data: Node, indices: Node, scale: Node, zero: N
             return rows(ops.broadcast(ops.spread_blocks(factor, blocks, data.shape), data.shape))
         return rows(factor)
 
-    zero = (
-        of_rows(zero_point(zero, data.dtype)) if zero else ops.constant(is_packed << (bits - 1), data.dtype)
-    )
+    zero = of_rows(zero) if zero else ops.constant(is_packed << (bits - 1), data.dtype)
     kept = () if axis == blocked else (*blocks[:axis], *[1] * indices.rank, *blocks[axis + 1 :])
     return ops.Dequantize(scale.dtype, kept)(rows(data), zero, of_rows(scale))

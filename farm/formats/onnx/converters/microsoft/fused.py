@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from farm import ops
 from farm.formats.converters import Converters
 from farm.formats.onnx.call import Call, Table
@@ -26,7 +28,11 @@ def biased(x: Node, bias: Node | None) -> Node:
 @CONVERTERS.add("com.microsoft.Gelu", "com.microsoft.BiasGelu", "com.microsoft.FastGelu")
 def gelu(call: Call, x: Node, bias: Node | None = None) -> Node:
     call.allow()
-    return ops.GeLU(call.node.op_type == "FastGelu")(biased(x, bias))
+    x, approximate = biased(x, bias), call.node.op_type == "FastGelu"
+    if approximate or call.opset >= 20:
+        return ops.GeLU(approximate)(x)
+    wide = ops.widen(x)  # the original had no Gelu op, so this is how an exporter wrote it
+    return ops.cast(wide * (ops.Erf(wide / math.sqrt(2)) + 1) * 0.5, x.dtype)
 
 
 @CONVERTERS.add("com.microsoft.QuickGelu")

@@ -22,10 +22,13 @@ _EPSILON = float(np.float32(1e-12))
 
 
 def _layer_norm(call: Call, x: Node, gamma: Node, beta: Node | None) -> Node:
-    shift = vector_for("beta", beta, x) if beta else ops.like(0, x)
-    return ops.LayerNorm((x.rank - 1,), call.real("epsilon", _EPSILON))(
-        x, vector_for("gamma", gamma, x), shift
-    )
+    gamma, beta = vector_for("gamma", gamma, x), vector_for("beta", beta, x) if beta else ops.like(0, x)
+    axes, epsilon = (x.rank - 1,), call.real("epsilon", _EPSILON)
+    if call.opset >= 17 or x.dtype is not DType.FLOAT32:
+        return ops.LayerNorm(axes, epsilon)(x, gamma, beta)
+    mean = ops.ReduceMean(axes, True)  # the original had no such op, so this is how an exporter wrote it
+    centred = x - mean(x)
+    return centred / ops.Sqrt(mean(ops.Pow(centred, ops.like(2, x))) + epsilon) * gamma + beta
 
 
 def _rms_norm(x: Node, gamma: Node, axes: tuple[int, ...], epsilon: float) -> list[Node]:

@@ -1,4 +1,4 @@
-"""Products of 8-bit matrices, with their scales and biases."""
+"""Products of 8-bit matrices, with their scales and biases, and the LSTM that is made of them."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from farm.formats.onnx.converters.quantisation import (
     per_column,
     quantise_dynamically,
 )
+from farm.formats.onnx.converters.recurrent import Product, layer
 from farm.ir import Node
 
 CONVERTERS: Table = Converters()
@@ -105,3 +106,46 @@ def quantised_gemm(
         return ops.cast(sums, factor.dtype) * factor
     steps = ops.cast(sums, factor.dtype) * (factor / one_number(call, check_scale(scale)))
     return ops.Quantize()(steps, one_number(call, zero) if zero else ops.constant(0, a.dtype))
+
+
+@CONVERTERS.add("com.microsoft.DynamicQuantizeLSTM")
+def dynamically_quantised_lstm(
+    call: Call,
+    x: Node,
+    weights: Node,
+    recurrence: Node,
+    bias: Node | None = None,
+    lengths: Node | None = None,
+    hidden: Node | None = None,
+    memory: Node | None = None,
+    peepholes: Node | None = None,
+    weight_scale: Node | None = None,
+    weight_zero: Node | None = None,
+    recurrence_scale: Node | None = None,
+    recurrence_zero: Node | None = None,
+) -> list[Node]:
+    call.allow(
+        "activations",
+        "activation_alpha",
+        "activation_beta",
+        "clip",
+        "direction",
+        "hidden_size",
+        "input_forget",
+    )
+    if weights.rank != 3 or recurrence.rank != 3:
+        raise FarmError("W and R need three axes")
+
+    def of_direction(way: int, factor: Node | None) -> Node:
+        if factor is None or factor.shape[:1] != weights.shape[:1]:
+            raise FarmError("W and R each need a scale and a zero point for each direction")
+        return ops.reshape(ops.cut(factor, {0: (way, 1, 1)}), factor.shape[1:])
+
+    def product(*factors: Node | None) -> Product:
+        return lambda way, rows, matrix: dynamic_product(
+            call, rows, ops.swap_last_axes(matrix), *(of_direction(way, factor) for factor in factors)
+        )
+
+    products = product(weight_scale, weight_zero), product(recurrence_scale, recurrence_zero)
+    weights, recurrence = map(ops.swap_last_axes, (weights, recurrence))  # to an LSTM's layout
+    return layer(call, "LSTM", products, x, weights, recurrence, (bias, lengths, hidden, memory, peepholes))
