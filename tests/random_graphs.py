@@ -298,7 +298,30 @@ class _Builder:
         panels = ops.Pack(self.random.choice((2, ops.PANEL)))(x)
         return panels if self.chance(0.5) else ops.Unpack(x.shape[-1])(panels)
 
+    def quantise(self, x):
+        dtype = self.random.choice((DType.INT8, DType.UINT8, DType.INT16))
+        zero, scale = self.parameter(dtype, ()), self.partner(x)
+        values = ops.Quantize(self.random.choice((0, 0, 4)))(x * 8, zero)
+        return values if self.chance(0.4) else ops.Dequantize(x.dtype)(values, zero, scale)
+
+    def integer_matmul(self, x):
+        if x.rank < 2:
+            return None
+        left, right = (self.random.choice((DType.INT8, DType.UINT8)) for _ in "ab")
+        operands = ops.cast(x, left), self.operand(right, (x.shape[-1], self.size()))
+        return ops.MatMul()(*(ops.Dequantize(DType.INT32)(y, self.parameter(y.dtype, ())) for y in operands))
+
+    def fields(self, x):
+        if not x.rank:
+            return None
+        axis, bits = self.random.randrange(x.rank), self.random.choice((2, 4, 8))
+        words = ops.Words(axis, bits)(ops.pad_axis_to(ops.cast(x, DType.INT8), axis, 32 // bits))
+        return ops.Fields(axis, bits, self.random.choice((DType.INT8, DType.UINT8)))(words)
+
     STEPS = {  # noqa: RUF012
+        quantise: 1,
+        integer_matmul: 1,
+        fields: 1,
         conv: 2,
         attention: 1,
         pack: 1,

@@ -89,6 +89,8 @@ def _through(view: Node, found: Encoded) -> Encoded | None:
         return None
 
     def moved(factor: Node) -> Node:
+        if factor.type.size == 1:
+            return ops.reshape(factor, (1,) * view.rank)
         kept = list(dict.fromkeys(axis for axis in sources if axis is not None))
         ordered = ops.transpose(factor, [*kept, *(axis for axis in range(factor.rank) if axis not in kept)])
         return ops.reshape(ordered, [1 if axis is None else factor.shape[axis] for axis in sources])

@@ -20,6 +20,7 @@ ODD_DIMENSION = 37
 
 _ANY: Domain = (-math.inf, math.inf)
 _POSITIVE: Domain = (0.1, math.inf)
+_SCALE: Domain = (1e-4, 1e-3)  # of a sum of bytes, so that quantising it again seldom saturates
 _UNIT: Domain = (-0.95, 0.95)
 _OPERAND_DOMAINS: dict[Op, tuple[Domain, ...]] = {
     **dict.fromkeys((ops.Log, ops.Log1p, ops.Sqrt), (_POSITIVE,)),
@@ -83,12 +84,23 @@ def _operand_domains(node: Node, wanted: Domain) -> tuple[Domain, ...]:
         return wanted, (0, max(bounds(node.inputs[0].shape[node.op.axis])[0] - 1, 0))
     if isinstance(node.op, ops.Scatter):
         return wanted, (0, max(bounds(node.shape[0])[0] - 1, 0)), wanted
+    if isinstance(node.op, ops.Fields | ops.Words) or node.op == ops.MatMul(DType.INT32):
+        return tuple(ops.integer_range(x.dtype) for x in node.inputs)  # where an instruction could saturate
+    if node.op == ops.Mul and node.dtype.is_float and any(map(_is_integer_sum, node.inputs)):
+        return tuple(_ANY if _is_integer_sum(x) else _SCALE for x in node.inputs)
     if isinstance(node.op, ops.MatMul) and node.dtype.is_float:
         # Sums of about 1, so that an activation or a softmax after them is not saturated.
         limit = 2 / max(bounds(node.inputs[0].shape[-1])[0], 1) ** 0.25
         return (_narrowed(wanted, (-limit, limit)),) * 2
     own = _OPERAND_DOMAINS.get(node.op, (_ANY,) * len(node.inputs))
     return tuple(_narrowed(domain, wanted) for domain in own)
+
+
+def _is_integer_sum(node: Node) -> bool:
+    """Whether it is a product of bytes as a float, less any terms for zero points."""
+    while node.op == ops.Sub or isinstance(node.op, ops.Cast | ops.Reshape):
+        node = node.inputs[0]
+    return node.op == ops.MatMul(DType.INT32)
 
 
 def _narrowed(domain: Domain, other: Domain) -> Domain:

@@ -26,7 +26,7 @@ class Memory(Indices):
         self.bases: dict[Buffer, tuple[Value, Dim]] = {}  # an address, and the offset that lies there
         self._located: dict[tuple[Buffer, Dim], tuple[Value, int]] = {}
 
-    def _pattern(self, dim: Dim) -> tuple[Dim, list[int]] | None:
+    def _pattern(self, buffer: Buffer, dim: Dim) -> tuple[Dim, list[int]] | None:
         """A scalar start and each lane's fixed distance from it, if one short load and a shuffle will do."""
         varying = self._varying(dim)
         if [s.name for s in varying] != ["%lane"] or slope(dim, varying[0]) == 1:
@@ -38,7 +38,8 @@ class Memory(Indices):
                 return None
             places.append(place)
         low = min(places)
-        return (first + low, [n - low for n in places]) if max(places) - low < MAX_SPREAD * lanes else None
+        reach = MAX_SPREAD * lanes * max(4 // buffer.dtype.size, 1)  # no instruction gathers narrow elements
+        return (first + low, [n - low for n in places]) if max(places) - low < reach else None
 
     def _lanes_apart(self, offset: Dim, guard: Guard, tail: Guard) -> list[dict[Symbol, Dim]] | None:
         """On a target with no masks, the substitution for each lane of an access that must be scalarised.
@@ -83,7 +84,7 @@ class Memory(Indices):
     def load(self, buffer: Buffer, offset: Dim, guard: Guard, tail: Guard) -> Value:
         """An element's bits, or zeros where `guard` fails. `tail` tells which lanes exist at all."""
         f, element = self.function, stored_type(buffer.dtype)
-        if not guard and not tail and (pattern := self._pattern(offset)):
+        if not guard and not tail and (pattern := self._pattern(buffer, offset)):
             start, places = pattern
             pointer, count = self.address(buffer, start), max(places) + 1
             near = self._load_vector(buffer, pointer, count)

@@ -31,6 +31,7 @@ UNROLLED_WORK = 12  # a body with more instructions than this is unrolled less
 FOLDED_WORK, MAX_FOLDED_ROWS = 32, 8  # limits on the rows that are reduced in one tile
 TRANSPOSE_BLOCK = 64
 MAX_FIELDS = 8
+CACHE_LINE = 64
 MIN_LANE_BYTES = 4  # narrower elements get no more lanes, so that a panel is a whole number of vectors
 ENOUGH_TASKS = 32
 STREAMING_ELEMENTS = 1 << 17
@@ -265,6 +266,11 @@ def _schedule_contraction(
     blocks = {along.name: tiling.step(along.name) for along in outer}
     span = 0
     budget = knobs.operand_bytes // (reuse.streamed.dtype.size * _elements(stage))
+    rows, columns = (math.prod(typical(extent(x)) for x in axes) for axes in (reuse.rows, reuse.columns))
+    stored = min(store.buffer.dtype.size for store in stage.stores)
+    if rows > columns and ops.PANEL * stored < CACHE_LINE:
+        # Several panels write each line of results, so they take turns on a few rows, and on one thread.
+        budget = min(budget, knobs.row_bytes * 2 // (columns * stored))
     for along in sorted(reuse.rows, key=lambda along: along != row):
         block = _even_block(along, budget, tiling.step(along.name))
         if block < bounds(extent(along))[1]:
