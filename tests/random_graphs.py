@@ -311,6 +311,13 @@ class _Builder:
         operands = ops.cast(x, left), self.operand(right, (x.shape[-1], self.size()))
         return ops.MatMul()(*(ops.Dequantize(DType.INT32)(y, self.parameter(y.dtype, ())) for y in operands))
 
+    def byte_conv(self, x):
+        if x.rank < 3 or not all(isinstance(size, int) and size > 2 for size in x.shape[1:]):
+            return None
+        op = ops.ByteConv(*(tuple(self.random.randint(1, 2) for _ in x.shape[2:]) for _ in range(3)))
+        matrix = self.operand(DType.UINT8, (math.prod(op.sizes) * x.shape[-1], self.size()))
+        return op(ops.cast(x, DType.INT8), matrix)
+
     def fields(self, x):
         if not x.rank:
             return None
@@ -322,6 +329,7 @@ class _Builder:
         quantise: 1,
         integer_matmul: 1,
         fields: 1,
+        byte_conv: 3,
         conv: 2,
         attention: 1,
         pack: 1,

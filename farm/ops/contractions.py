@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from farm.errors import FarmError
-from farm.ir import Alignment, Array, Dim, DType, Op, Pattern, TensorType, broadcast_shapes
+from farm.ir import Alignment, Array, Dim, DType, Node, Op, Pattern, TensorType, broadcast_shapes
 from farm.ir.alignment import AxisMap, trailing
 from farm.ir.dims import product
 from farm.ir.types import equate
@@ -25,6 +25,15 @@ class Contraction(Op):
     def is_dense(self, operands: Sequence[TensorType]) -> bool:
         """Whether every row of the first operand is multiplied by the same matrix, as in a dense layer."""
         return False
+
+    @property
+    def multiplies_bytes(self) -> bool:
+        """Whether a CPU's dot-product instructions speed it up."""
+        return False
+
+
+def multiplies_bytes(node: Node) -> bool:
+    return isinstance(node.op, Contraction) and node.op.multiplies_bytes
 
 
 def _batch_axes(x: TensorType, rank: int) -> AxisMap:
@@ -57,6 +66,10 @@ class MatMul(Contraction, pattern=Pattern.CONTRACTION):
 
     def is_dense(self, operands: Sequence[TensorType]) -> bool:
         return operands[1].rank == 2
+
+    @property
+    def multiplies_bytes(self) -> bool:
+        return self.accumulator is not None
 
     def reference(self, a: Array, b: Array) -> Array:
         if self.accumulator:  # float64 holds these sums exactly, and NumPy is far quicker with it

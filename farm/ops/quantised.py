@@ -114,6 +114,7 @@ class BlockMatMul(Contraction, pattern=Pattern.CONTRACTION):
     """
 
     block: int
+    multiplies_bytes = True
 
     def infer(
         self, a: TensorType, a_scale: TensorType, b: TensorType, b_zero: TensorType, b_scale: TensorType

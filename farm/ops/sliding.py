@@ -6,18 +6,19 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from farm.errors import FarmError
-from farm.ir import Dim, Node, Operand
+from farm.ir import Array, Dim, DType, Graph, Node, Operand, Pattern, TensorType, parameter
 from farm.ir.dims import ceil_divide, maximum, product
 from farm.ir.types import equate
 from farm.ops.build import broadcast, cast, crop, like, pad, reshape, transpose, widen
-from farm.ops.contractions import Conv, MatMul, group_size
+from farm.ops.contractions import Contraction, Conv, MatMul, group_size
 from farm.ops.indexing import cut
 from farm.ops.leaves import Iota
 from farm.ops.movement import OutOfRange, Windows
 from farm.ops.reductions import ReduceSum, Reduction
+from farm.ops.reference import evaluate
 from farm.ops.sequential import Combine, scatter
 
-_MATMUL = MatMul()
+_MATMUL, _BYTE_MATMUL = MatMul(), MatMul(DType.INT32)
 
 
 class Window(NamedTuple):
@@ -71,15 +72,57 @@ def convolve(x: Node, filters: Node, windows: Sequence[Window], groups: int = 1)
     return Conv(strides, dilations, groups)(pad(x, (0, *before, 0), (0, *after, 0)), filters)
 
 
+def _patches(x: Node, sizes: Sequence[Dim], strides: Sequence[int], dilations: Sequence[int]) -> Node:
+    """A view of an image as `[batch, *positions, *taps, channels]`."""
+    slid = slide(x, 1, list(map(Window, sizes, strides, dilations)))
+    last = slid.rank - 1
+    return transpose(slid, [0, *range(1, last, 2), *range(2, last, 2), last])
+
+
+class ByteConv(Contraction, pattern=Pattern.CONTRACTION):
+    """A `Conv` of bytes in one group, with int32 sums, whose filters are a matrix `[taps * in, out]`.
+
+    It is a primitive, because its best method depends on the target's dot products.
+    """
+
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    multiplies_bytes = True
+
+    def by_patches(
+        self, x: Node, matrix: Node, multiply: Callable[[Node, Node], Node] = _BYTE_MATMUL
+    ) -> Node:
+        patches = _patches(x, self.sizes, self.strides, self.dilations)
+        places, depth = patches.shape[: x.rank - 1], product(patches.shape[x.rank - 1 :])
+        return reshape(
+            multiply(reshape(patches, (product(places), depth)), matrix), (*places, matrix.shape[-1])
+        )
+
+    def infer(self, x: TensorType, matrix: TensorType) -> TensorType:
+        if matrix.rank != 2 or {len(self.sizes), len(self.strides), len(self.dilations)} != {x.rank - 2}:
+            raise FarmError(f"it needs a matrix, and a window for each of the middle axes of {x}")
+        return self.by_patches(parameter(x), parameter(matrix)).type
+
+    def products(self, operands: Sequence[TensorType]) -> Dim:
+        return self.infer(*operands).size * operands[1].shape[0]
+
+    def is_dense(self, operands: Sequence[TensorType]) -> bool:
+        return True
+
+    def reference(self, x: Array, matrix: Array) -> Array:
+        a, b = (parameter(TensorType(DType(y.dtype.name), y.shape)) for y in (x, matrix))
+        return evaluate(Graph((a, b), (self.by_patches(a, b),)), [x, matrix])[0]
+
+
 def convolve_by_patches(
     op: Conv, x: Node, filters: Node, multiply: Callable[[Node, Node], Node] = _MATMUL
 ) -> Node:
     """A `Conv` in primitives: the filters times a view of the image that has a row for each window."""
     (count, *sizes, width), groups = filters.shape, op.groups
     each, depth = group_size(count, groups), product(sizes) * width
-    slid = slide(x, 1, list(map(Window, sizes, op.strides, op.dilations)))
-    last, places = slid.rank - 1, (x.shape[0], *slid.shape[1:-1:2])
-    patches = transpose(slid, [0, *range(1, last, 2), *range(2, last, 2), last])
+    patches = _patches(x, sizes, op.strides, op.dilations)
+    last, places = patches.rank - 1, patches.shape[: x.rank - 1]
     if groups == 1:
         columns = transpose(reshape(filters, (count, depth)), (1, 0))
         result = multiply(reshape(patches, (product(places), depth)), columns)

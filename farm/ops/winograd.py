@@ -39,7 +39,11 @@ class Transform(Op, pattern=Pattern.OPAQUE):
 
     def infer(self, x: TensorType) -> TensorType:
         check_axes(x, *self.axes)
-        common_dtype((x,), frozenset({DType.FLOAT32, DType.FLOAT64}))
+        common_dtype((x,), frozenset({DType.FLOAT32, DType.FLOAT64, DType.INT16, DType.INT32, DType.UINT32}))
+        if not x.dtype.is_float and not all(
+            float(c).is_integer() and abs(c) < 128 for row in self.matrix for c in row
+        ):
+            raise FarmError(f"a matrix for {x.dtype} must have small whole numbers")
         widths = {*map(len, self.matrix), *(x.shape[axis] for axis in self.axes)}
         if not self.axes or len(widths) != 1 or not self.matrix or not all(map(any, self.matrix)):
             raise FarmError(f"each row of the matrix must weigh the elements along axes {self.axes} of {x}")
@@ -48,9 +52,10 @@ class Transform(Op, pattern=Pattern.OPAQUE):
         return x.with_shape([len(self.matrix) if n in self.axes else dim for n, dim in enumerate(x.shape)])
 
     def reference(self, x: Array) -> Array:
+        matrix = self.matrix if x.dtype.kind == "f" else np.array(self.matrix, np.int64).astype(x.dtype)
         for axis in self.axes:
             parts = np.moveaxis(x, axis, 0)
-            rows = [sum(c * part for c, part in zip(row, parts, strict=True) if c) for row in self.matrix]
+            rows = [sum(c * part for c, part in zip(row, parts, strict=True) if c) for row in matrix]
             x = np.stack(rows, axis)
         return x
 
@@ -101,26 +106,32 @@ def transform_filters(filters: Node, tile: int) -> Node:
 
 def convolve_by_tiles(op: Winograd, x: Node, filters: Node) -> Node:
     """A `Winograd` in primitives."""
-    x, tile = pad(x, op.before, op.after), op.tile
-    input_transform, _, output_transform = _transform_matrices(tile)
-    (batch, *space, channels), out_channels, input_tile = x.shape, filters.shape[-1], len(input_transform)
-    sizes = [size - (TAPS - 1) for size in space]
-    tile_rows, tile_columns = (ceil_divide(size, tile) for size in sizes)
-    x = pad(x, (0, 0, 0, 0), (0, tile_rows * tile - sizes[0], tile_columns * tile - sizes[1], 0))
-    tiles = transpose(Windows(3, input_tile, tile, 1)(Windows(1, input_tile, tile, 1)(x)), (2, 4, 0, 1, 3, 5))
-    left = reshape(
-        Transform((0, 1), input_transform)(tiles),
-        (input_tile * input_tile, batch * tile_rows * tile_columns, channels),
-    )
+    x = pad(x, op.before, op.after)
+    input_transform, _, output_transform = _transform_matrices(op.tile)
+    left, side = transform_tiles(x, input_transform), len(input_transform)
     products = reshape(
-        transpose(MatMul()(left, filters), (1, 0, 2)), (left.shape[1], input_tile, input_tile, out_channels)
+        transpose(MatMul()(left, filters), (1, 0, 2)), (left.shape[1], side, side, filters.shape[-1])
     )
-    y = reshape(
-        Transform((1, 2), output_transform)(products),
-        (batch, tile_rows, tile_columns, tile, tile, out_channels),
-    )
-    y = transpose(y, (0, 1, 3, 2, 4, 5))
-    return crop(
-        reshape(y, (batch, tile_rows * tile, tile_columns * tile, out_channels)),
-        (batch, *sizes, out_channels),
-    )
+    return join_tiles(Transform((1, 2), output_transform)(products), x)
+
+
+def _tile_counts(x: Node, tile: Dim) -> list[Dim]:
+    return [ceil_divide(size - (TAPS - 1), tile) for size in x.shape[1:3]]
+
+
+def transform_tiles(x: Node, matrix: Matrix) -> Node:
+    """An image's overlapping tiles, as a matrix for each point: `[points, tiles, channels]`."""
+    side, tile = len(matrix), len(matrix) - (TAPS - 1)
+    (batch, height, width, channels), (rows, columns) = x.shape, _tile_counts(x, tile)
+    x = pad(x, (0, 0, 0, 0), (0, rows * tile + TAPS - 1 - height, columns * tile + TAPS - 1 - width, 0))
+    tiles = transpose(Windows(3, side, tile, 1)(Windows(1, side, tile, 1)(x)), (2, 4, 0, 1, 3, 5))
+    return reshape(Transform((0, 1), matrix)(tiles), (side * side, batch * rows * columns, channels))
+
+
+def join_tiles(tiles: Node, x: Node) -> Node:
+    """Tiles of results, `[tiles, down, across, ...channels]`, as the convolution of the image `x`."""
+    _, tile, _, *channels = tiles.shape
+    (batch, height, width, _), (rows, columns), count = x.shape, _tile_counts(x, tile), product(channels)
+    y = transpose(reshape(tiles, (batch, rows, columns, tile, tile, count)), (0, 1, 3, 2, 4, 5))
+    y = reshape(y, (batch, rows * tile, columns * tile, count))
+    return crop(y, (batch, height - (TAPS - 1), width - (TAPS - 1), count))

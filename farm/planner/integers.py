@@ -150,11 +150,15 @@ def _convolution(op: ops.Conv, x: Encoded, filters: Encoded, is_weight: bool) ->
         return _scaled(_depthwise(op, x, filters), x_scale, scale)
 
     image, weights, last = x.values, filters.values, x.values.rank - 1
-    if op.groups == 1:  # so that no word of the sum spans two pixels
+    if op.groups == 1:
+        # Padded, no word of the sum spans two pixels.
         image, weights = (ops.pad_axis_to(y, -1, 32 // filters.bits) for y in (image, weights))
-    raw = ops.convolve_by_patches(
-        op, image, weights, partial(_multiply, bits=filters.bits, is_weight=is_weight)
-    )
+        matrix = ops.swap_last_axes(ops.reshape(weights, (count, product(weights.shape[1:]))))
+        conv = ops.ByteConv(ops.static(*sizes), op.strides, op.dilations)
+        raw = conv(image, in_words(matrix, filters.bits) if is_weight else matrix)
+    else:
+        multiply = partial(_multiply, bits=filters.bits, is_weight=is_weight)
+        raw = ops.convolve_by_patches(op, image, weights, multiply)
     by_pixel = _sums(
         ops.reshape(image, (*image.shape[:-1], op.groups, image.shape[-1] // op.groups)), (last + 1,)
     )

@@ -42,7 +42,7 @@ def fold_requantisation(graph: Graph, constants: Container[Node]) -> Graph:
         return is_private and is_single and old in from_integers and old.inputs[0].shape == old.shape
 
     def rule(old: Node, node: Node) -> Node:
-        is_source = isinstance(old.op, ops.Dequantize) or old.op == ops.MatMul(DType.INT32)
+        is_source = isinstance(old.op, ops.Dequantize) or ops.multiplies_bytes(old)
         passes_on = not isinstance(old.op, ops.Quantize) and not from_integers.isdisjoint(old.inputs)
         if old not in constants and (is_source or passes_on):
             from_integers.add(old)

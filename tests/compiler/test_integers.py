@@ -118,6 +118,22 @@ def test_a_convolution(run, channels, groups, each):
     np.testing.assert_array_equal(run(Graph((x,), (y,), nodes[1:]), arrays), expected)
 
 
+@pytest.mark.parametrize(
+    ("height", "width", "channels", "count"), [(7, 8, 36, 32), (6, 6, 1824, 32), (6, 9, 32, 128)]
+)
+def test_a_convolution_that_may_take_winograds_method(run, height, width, channels, count):
+    nodes = x, w = (
+        tensor(1, height + 2, width + 2, channels, dtype=INT8),
+        tensor(count, 3, 3, channels, dtype=UINT8),
+    )
+    y = ops.convolve(*(centred(node, ops.like(0, node)) for node in nodes), [ops.Window(3)] * 2)
+    image, filters = arrays = full_range(nodes)
+    image[0, :3, :3], filters[0] = -128, 255  # the largest sum
+    windows = sliding_window_view(image.astype(np.float64), (3, 3), (1, 2))
+    expected = np.einsum("bhwcyx,eyxc->bhwe", windows, filters, optimize=True)
+    np.testing.assert_array_equal(run(Graph((x,), (y,), (w,)), arrays), expected)
+
+
 def fields(packed, bits):
     return np.stack([packed >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], -1).reshape(
         len(packed), -1

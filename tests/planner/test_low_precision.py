@@ -70,8 +70,10 @@ def test_only_bytes_pass_between_quantised_layers():
     _, graph = residual_block()
     *inner, _ = kernels = [document.decode(kernel)[0] for kernel in main_kernels(graph)]
     assert {output.dtype for kernel in inner for output in kernel.outputs} == {INT8}
-    products = [node.op for kernel in kernels for node in kernel.nodes if isinstance(node.op, ops.MatMul)]
-    assert products == [ops.MatMul(DType.INT32)] * 3
+    products = [
+        node.op for kernel in kernels for node in kernel.nodes if isinstance(node.op, ops.Contraction)
+    ]
+    assert products == [ops.ByteConv((3, 3), (1, 1), (1, 1))] * 3
 
 
 @pytest.mark.parametrize("exact", [False, True])

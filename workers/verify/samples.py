@@ -84,7 +84,7 @@ def _operand_domains(node: Node, wanted: Domain) -> tuple[Domain, ...]:
         return wanted, (0, max(bounds(node.inputs[0].shape[node.op.axis])[0] - 1, 0))
     if isinstance(node.op, ops.Scatter):
         return wanted, (0, max(bounds(node.shape[0])[0] - 1, 0)), wanted
-    if isinstance(node.op, ops.Fields | ops.Words) or node.op == ops.MatMul(DType.INT32):
+    if isinstance(node.op, ops.Fields | ops.Words) or ops.multiplies_bytes(node):
         return tuple(ops.integer_range(x.dtype) for x in node.inputs)  # where an instruction could saturate
     if node.op == ops.Mul and node.dtype.is_float and any(map(_is_integer_sum, node.inputs)):
         return tuple(_ANY if _is_integer_sum(x) else _SCALE for x in node.inputs)
@@ -100,7 +100,7 @@ def _is_integer_sum(node: Node) -> bool:
     """Whether it is a product of bytes as a float, less any terms for zero points."""
     while node.op == ops.Sub or isinstance(node.op, ops.Cast | ops.Reshape):
         node = node.inputs[0]
-    return node.op == ops.MatMul(DType.INT32)
+    return ops.multiplies_bytes(node)
 
 
 def _narrowed(domain: Domain, other: Domain) -> Domain:

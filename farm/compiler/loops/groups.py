@@ -95,7 +95,7 @@ def _grow(
     for n, buffer, offset in [*reads, *((new, store.buffer, store.offset) for store in producer.stores)]:
         reuse = stages[n].contraction
         # A task has whole panels, so decoded ones can pass from stage to stage like rows.
-        panels = [x for x in reuse.columns if x != stages[n].vector] if reuse and buffer.is_decoded else []
+        panels = [x for x in reuse.columns if x != stages[n].vector] if reuse and buffer.is_by_panel else []
         found = leading_axes(offset, buffer.size, [*spare(n), *panels])
         agreed = [a == b for a, b in zip(found, grown.get(n, found), strict=False)]
         grown[n] = found[: [*agreed, False].index(False)]

@@ -13,6 +13,7 @@ step of its sum takes a word of the left operand and, in each lane, a word of th
 from __future__ import annotations
 
 from farm import ops
+from farm.compiler.loops import winograd
 from farm.ir import DType, Graph, Node, Op, Pattern, TensorType, broadcast_shapes
 from farm.ir.dims import bounds, typical
 from farm.ir.target import DotProduct, Target
@@ -48,14 +49,19 @@ class Prepared:
         self.graph = graph.rewrite(self._rule)
 
     def _rule(self, old: Node, node: Node) -> Node:
+        if isinstance(node.op, ops.ByteConv):
+            return self._convolution(node.op, *node.inputs)
         if not isinstance(node.op, ops.MatMul):
             return node
+        return self._product(node, is_summed=old in self._summed)
+
+    def _product(self, node: Node, *, is_summed: bool = False) -> Node:
         a, b = node.inputs
         if a.type.size == 0 or b.type.size == 0:
             return node
         is_reused = bounds(node.type.size // (b.type.size // b.shape[-2]))[1] >= PACKING_ROWS
-        if node.op.accumulator:
-            is_unrolled = old in self._summed and a.shape[-1] in range(MAX_UNROLLED + 1)
+        if ops.multiplies_bytes(node):
+            is_unrolled = is_summed and a.shape[-1] in range(MAX_UNROLLED + 1)
             return self._in_words(a, b, is_reused and not is_unrolled, is_unrolled)
         wide = node.dtype.computed
         if isinstance(b.op, ops.Cast) and isinstance(b.inputs[0].op, ops.Unpack):
@@ -74,13 +80,25 @@ class Prepared:
             self.by_panel.add(panels)
         return ops.Unpack(b.shape[-1])(panels)
 
+    def _dot_for(self, a: Node, b: Node) -> DotProduct:
+        _, bits = _words_of(b) or (None, 8)
+        has_usual_signs = (a.dtype, b.dtype) == (DType.INT8, DType.UINT8)
+        return next(
+            x for x in self._target.dot_products if x.depth < 4 or (has_usual_signs and bits <= x.bits)
+        )
+
+    def _convolution(self, op: ops.ByteConv, x: Node, matrix: Node) -> Node:
+        dot = self._dot_for(x, matrix)
+        if dot.depth != 2 or not winograd.pays(op, x, matrix):
+            return op.by_patches(x, matrix, lambda a, b: self._product(ops.MatMul(DType.INT32)(a, b)))
+        left, right = winograd.operands(x, matrix)
+        products = WordMatMul(dot, 16, DType.INT16, is_unrolled=False)(left, right)
+        self.by_panel |= {right.inputs[0], products}
+        return winograd.results(products, x)
+
     def _in_words(self, a: Node, b: Node, is_reused: bool, is_unrolled: bool) -> Node:
         words, bits = _words_of(b) or (None, 8)
-        dot = next(
-            x
-            for x in self._target.dot_products
-            if x.depth < 4 or ((a.dtype, b.dtype) == (DType.INT8, DType.UINT8) and bits <= x.bits)
-        )
+        dot = self._dot_for(a, b)
         if dot.depth == 2:
             a, b, words, bits = self._widened(a), ops.cast(b, DType.INT16), None, 16
         if words is None:

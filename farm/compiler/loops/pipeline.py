@@ -71,14 +71,14 @@ def _lower(graph: Graph, target: Target, in_panels: bool) -> Iterator[Stage]:
     outputs = list(zip(graph.outputs, passed[len(graph.parameters) :], strict=True))
     # Where a tensor is several arguments, the first holds it and the others are copies.
     buffers = dict(reversed([*zip(graph.parameters, passed, strict=False), *outputs]))
-    stored = materialised_nodes(graph, read_before_updates(graph) | prepared.copies)
+    stored = materialised_nodes(graph, read_before_updates(graph) | prepared.copies | prepared.by_panel)
     _write_straight_to_outputs(graph, stored, buffers)
     lowering = Lowering(graph, buffers)
     for n, node in enumerate(graph.nodes):
         if node not in stored or node.type.size == 0:
             continue
         buffer = buffers.get(node) or Buffer(
-            f"temporary{n}", node.dtype.computed, node.type.size, is_decoded=node in prepared.by_panel
+            f"temporary{n}", node.dtype.computed, node.type.size, is_by_panel=node in prepared.by_panel
         )
         yield from write_stages(node, buffer, lowering)
         buffers[node] = buffer
@@ -116,7 +116,7 @@ def _decode_last(stages: list[Stage]) -> list[Stage]:
     """Move each stage that decodes panels to just before their reader, so that the two can form a group."""
     ordered: list[Stage] = []
     for stage in stages:
-        if panels := {buffer for buffer in stage.reads if buffer.is_decoded}:
+        if panels := {buffer for buffer in stage.reads if buffer.is_by_panel}:
             ordered.sort(key=lambda earlier: earlier.writes == panels)
         ordered.append(stage)
     return ordered

@@ -45,7 +45,7 @@ class Buffer:
     argument: int | None = None
     overwrites: Buffer | None = None  # of an output that is written in place: the input under it
     panel_rows: Dim = 0  # of an input that holds a packed matrix
-    is_decoded: bool = (
+    is_by_panel: bool = (
         False  # of a temporary: it holds decoded panels, of which only a few need exist at once
     )
 
