@@ -13,7 +13,7 @@ from collections.abc import Mapping
 
 from sqlalchemy import ColumnElement
 
-from farm.runtime.targets import TARGETS
+from farm.runtime.targets import BUILDABLE
 
 BACKENDS = ("cpu", "gpu")  # stored names have this order, so a new back end goes last
 _JOINT = "-"
@@ -30,7 +30,7 @@ def fingerprints(compiler: str) -> list[str]:
 def fingerprint(compiler: str, target: str) -> str:
     """The fingerprint that this compiler's work for a target is stored under."""
     parts = dict(zip(BACKENDS, fingerprints(compiler), strict=False))
-    return parts.get(TARGETS[target].backend, compiler) if target in TARGETS else compiler
+    return parts.get(BUILDABLE[target].backend, compiler) if target in BUILDABLE else compiler
 
 
 def reported(compiler: str, stored: str, target: str) -> str:

@@ -24,7 +24,7 @@ from farm.models.queue.workers import Worker
 from farm.models.storage.database import Database, DatabaseUnavailable
 from farm.models.storage.sql import notify
 from farm.runtime.cuda import usable_targets
-from farm.runtime.targets import cpu_model, runnable_targets
+from farm.runtime.targets import cpu_model, runnable_targets, runnable_variants
 from farm.runtime.threads import usable_cpus
 from farm.workers import fingerprints, jobs
 from farm.workers.broker import TASK, celery_app
@@ -41,7 +41,7 @@ def run_worker(database_url: str, broker_url: str, *, kinds: Sequence[Kind], con
     """Take jobs until SIGTERM, and then finish those in hand. Tuning cannot be mixed with other kinds."""
     app = celery_app(broker_url)
     gpus = usable_targets() if Kind.VERIFY in kinds else ()
-    targets = [target.name for target in (*runnable_targets(), *gpus)]
+    targets = [target.name for target in (*runnable_targets(), *runnable_variants(), *gpus)]
     pool = Worker(jobs.new_name(), fingerprints.current().queues(kinds, targets), targets, cpu_model())
     # Now, so that the code is what was fingerprinted even if an upgrade replaces the files later.
     for module in chain.from_iterable(fingerprints.ROOTS.values()):

@@ -15,7 +15,7 @@ import msgspec
 from farm.home import home
 from farm.models import compilers
 from farm.models.queue.jobs import Kind, queue_name, scheduler_queue
-from farm.runtime.targets import TARGETS, cpu_model
+from farm.runtime.targets import BUILDABLE, cpu_model
 from farm.workers.sources import Memo, Summary
 
 PACKAGE = Path(__file__).parents[1]
@@ -76,7 +76,7 @@ def of_package(root: Path, memo: Memo | None = None) -> Fingerprints:
 
     # The table of targets counts as data, so that one back end's rows stay out of another's fingerprint.
     backends = {
-        name: fingerprint(name, llvmlite.__version__, [x for x in TARGETS.values() if x.backend == name])
+        name: fingerprint(name, llvmlite.__version__, [x for x in BUILDABLE.values() if x.backend == name])
         for name in compilers.BACKENDS
     }
     return Fingerprints(fingerprint("planner"), fingerprint("expander"), compilers.name(backends))

@@ -20,7 +20,7 @@ from farm.models.queue.workers import Worker
 from farm.models.storage.database import Database, DatabaseUnavailable
 from farm.models.storage.sql import notify
 from farm.runtime.keys import RUNNER, ArtifactKey
-from farm.runtime.targets import target_named
+from farm.runtime.targets import BUILDABLE, best_target
 from farm.workers import fingerprints
 from farm.workers.verify.gpu import GpuVerifier
 
@@ -162,7 +162,9 @@ def _produce(
     if job.kind is Kind.VERIFY:
         from farm.workers.verify.verifier import verify
 
-        target = target_named(job.target)
+        target = BUILDABLE[job.target]
+        if not target.is_gpu:
+            best_target([target.name])  # a CPU that cannot run the code must give no verdict on it
         if not job.schedule:
             return (gpu.verify if target.is_gpu else verify)(
                 documents[job.subject], code[job.artifact], target
@@ -179,6 +181,6 @@ def timed_build(job: Job, kernel: bytes, schedule: str) -> cache.Built:
     from farm.compiler import build
     from farm.compiler.cpu.runner import build_runner
 
-    target, start = target_named(job.target), time.perf_counter()
+    target, start = BUILDABLE[job.target], time.perf_counter()
     built = build_runner(target) if job.subject == RUNNER else build(kernel, target, schedule)
     return cache.Built(built, time.perf_counter() - start)

@@ -18,7 +18,7 @@ from farm.models.queue import workers
 from farm.models.queue.workers import Worker
 from farm.models.storage.database import Database
 from farm.models.storage.sqlite import HOME_HINT
-from farm.runtime.targets import TARGETS, runnable_targets
+from farm.runtime.targets import BUILDABLE, runnable_targets, runnable_variants
 from farm.workers import fingerprints, jobs
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 0.25
@@ -41,7 +41,7 @@ def local_worker(database: Database, home: Path) -> Iterator[Worker]:
 
     It holds a lock that the kernel releases however the process ends, so nobody waits for a dead one's lease.
     """
-    worker = Worker(jobs.new_name(), fingerprints.current().queues(job_rows.BUILDING, TARGETS))
+    worker = Worker(jobs.new_name(), fingerprints.current().queues(job_rows.BUILDING, BUILDABLE))
     path = _lock_path(home, worker.id)
     try:
         lock = path.open("x")
@@ -59,7 +59,8 @@ def local_worker(database: Database, home: Path) -> Iterator[Worker]:
 
 
 def tune_queues() -> list[str]:
-    return fingerprints.current().queues([job_rows.Kind.TUNE], [x.name for x in runnable_targets()])
+    targets = [x.name for x in (*runnable_targets(), *runnable_variants())]
+    return fingerprints.current().queues([job_rows.Kind.TUNE], targets)
 
 
 def recover(database: Database, home: Path) -> None:

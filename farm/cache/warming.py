@@ -13,6 +13,7 @@ import msgspec
 
 from farm.models import cache
 from farm.models.cache import inventory
+from farm.models.queue.batches import cpu_of
 from farm.models.storage.database import Database
 from farm.protocol.messages import Entry, Request
 
@@ -25,8 +26,8 @@ def recent_requests(database: Database, seconds: float) -> Iterator[tuple[str, R
     alike = defaultdict(list)
     with database.reading() as db:
         for row in inventory.recent_entries(db, seconds, PREFIX):
-            alike[row.host, row.verify, row.cpu].append(row)
-    for options, rows in alike.items():
+            alike[row.host, row.verify, cpu_of(row)].append(row)
+    for (host, verify, cpu), rows in alike.items():
         for start in range(0, len(rows), _ENTRIES):
             part = rows[start : start + _ENTRIES]
             with database.reading() as db:
@@ -36,4 +37,5 @@ def recent_requests(database: Database, seconds: float) -> Iterator[tuple[str, R
                 Entry(x.name, places[x.graph], x.one_scope, x.target) for x in part if x.graph in places
             ]
             graphs = [msgspec.Raw(document) for document in documents.values()]
-            yield PREFIX + os.urandom(6).hex(), Request(graphs, entries, *options)
+            request = Request(graphs, entries, host, verify, cpu.model, cpu_variants=cpu.variants)
+            yield PREFIX + os.urandom(6).hex(), request

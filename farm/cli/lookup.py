@@ -15,10 +15,16 @@ from farm.client.connection import connect
 from farm.client.inputs import read_variants
 from farm.client.submission import download, look_up, match
 from farm.errors import UsageError
+from farm.runtime.targets import VARIANTS
 
 
 def is_key(subject: str) -> bool:
     return bool(re.fullmatch("[0-9a-fA-F]{6,}", subject)) and not os.path.lexists(subject)
+
+
+def target_for(subject: str, name: str) -> str:
+    """The target that `--target` names. For a key, it may also be a variant."""
+    return name if name in VARIANTS and is_key(subject) else target_names(name)[0]
 
 
 def lookup(
@@ -31,7 +37,7 @@ def lookup(
     exact: bool,
     as_json: bool,
 ) -> int:
-    [target] = target_names(target)
+    target = target_for(subject, target)
     spare_inputs(output, subject)
     if is_key(subject):
         if len(subject) != 64:

@@ -30,7 +30,7 @@ from farm.protocol.explanations import Explanation, KernelDetails, View
 from farm.protocol.messages import ANY_CPU, Key, Listing, Manifest, Progress, Report, Request, Watch
 from farm.runtime.cuda import usable_targets
 from farm.runtime.keys import ArtifactKey
-from farm.runtime.targets import runnable_targets, target_named
+from farm.runtime.targets import runnable_targets, runnable_variants, target_named
 from farm.runtime.threads import usable_cpus
 from farm.scheduler import batches, listings, manifests
 from farm.scheduler.resolve import look_up
@@ -125,7 +125,7 @@ class EmbeddedFarm:
         with self._database.reading() as db:
             wanted = rows.read_entries(db, batch) if rows.read(db, batch).verify else []
         gpus = usable_targets() if any(target_named(entry.target).is_gpu for entry in wanted) else ()
-        return [target.name for target in (*runnable_targets(), *gpus)]
+        return [target.name for target in (*runnable_targets(), *runnable_variants(), *gpus)]
 
     def _adopt(self, batch: str) -> rows.Record:
         """Take over a batch that has no live driver, and restart it if its fingerprints are not ours."""
@@ -183,7 +183,7 @@ class EmbeddedFarm:
         return manifests.read(self._database, batch)
 
     def report(self, batch: str) -> Report:
-        return batches.report(self._database, batch)
+        return batches.report(self._database, batch, cpu_variants=True)
 
     def resolve(self, request: Request) -> Report:
         return look_up(self._database, fingerprints.current(), request)

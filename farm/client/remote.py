@@ -76,7 +76,7 @@ class RemoteFarm:
         return self._transport.call("GET", f"/batches/{batch}/manifest", Manifest)
 
     def report(self, batch: str) -> Report:
-        return self._transport.call("GET", f"/batches/{batch}/report", Report)
+        return self._transport.call("GET", f"/batches/{batch}/report?cpu_variants=true", Report)
 
     def resolve(self, request: Request) -> Report:
         return self._transport.call("POST", "/resolve", Report, request)

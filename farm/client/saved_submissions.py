@@ -96,7 +96,8 @@ def match_by_graph(variants: Sequence[Variant], manifest: Manifest, report: Repo
         found = by_graph.get((digest(variant.document), variant.one_scope))
         return found or dict.fromkeys(targets, Outcome([], error=(variant.error or changed).fields()))
 
-    return [Compiled(variant, outcomes(variant), manifest.host, report.abi) for variant in variants]
+    listed = report.listing.schedules
+    return [Compiled(x, outcomes(x), manifest.host, report.abi, listed) for x in variants]
 
 
 def as_submitted(manifest: Manifest, report: Report) -> list[Compiled]:

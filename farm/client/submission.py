@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -16,8 +16,8 @@ from farm.errors import FarmError, contained, located
 from farm.protocol.messages import Entry, Farm, Listing, Outcome, Progress, Report, Request, Watch
 from farm.runtime.abi import CONVENTION
 from farm.runtime.bundle import Bundle, Code
-from farm.runtime.keys import RUNNER, ArtifactKey, needed_artifacts
-from farm.runtime.plan import Routine
+from farm.runtime.keys import RUNNER, ArtifactKey, needed_artifacts, variant_artifacts
+from farm.runtime.plan import Plan, Routine
 from farm.runtime.program import initialise
 from farm.runtime.targets import cpu_model, runnable_targets, target_named
 
@@ -35,6 +35,7 @@ class Compiled:
     outcomes: Mapping[str, Outcome]  # by target
     host: str  # the target that its init plan was built for
     abi: int  # the version of its artifacts' calling convention
+    listed: Collection[ArtifactKey] = ()  # the report's artifacts, which say what CPU variants there are
 
     @property
     def is_complete(self) -> bool:
@@ -49,14 +50,23 @@ class Compiled:
         return error
 
     def artifact_keys(self) -> set[ArtifactKey]:
-        plans = ((target, outcome.plan) for target, outcome in self.outcomes.items() if outcome.plan)
-        return {key for target, plan in plans for key in needed_artifacts(plan, target, self.host)}
+        needed = {key for target, plan in self._plans() for key in needed_artifacts(plan, target, self.host)}
+        return needed | self._cpu_variants()
+
+    def _plans(self) -> list[tuple[str, Plan]]:
+        return [(target, outcome.plan) for target, outcome in self.outcomes.items() if outcome.plan]
+
+    def _cpu_variants(self) -> set[ArtifactKey]:
+        keys = (key for target, plan in self._plans() for key in variant_artifacts(plan, target))
+        return {key for key in keys if key in self.listed}
 
     def bundle(self, artifacts: Mapping[ArtifactKey, bytes]) -> Bundle:
         """Run the init plan over the variant's weights."""
+        wanted = self.artifact_keys()
 
         def code(routine: Routine, target: str) -> Code:
-            kernels = {launch.kernel: artifacts[launch.kernel, target] for launch in routine.launches}
+            keys = ((launch.kernel, target) for launch in routine.launches)
+            kernels = {key[0]: artifacts[key] for key in keys if key in wanted}
             # Code from a newer farm also follows the newest convention that this release knows.
             return Code(artifacts.get((RUNNER, target), b""), kernels, min(self.abi, CONVENTION.newest))
 
@@ -65,7 +75,7 @@ class Compiled:
                 if error := self.error(target):
                     raise error
             plan = next(iter(self.outcomes.values())).plan  # all targets share one
-            if plan is None or not self.is_complete or not self.artifact_keys() <= artifacts.keys():
+            if plan is None or not self.is_complete or not wanted <= artifacts.keys():
                 raise FarmError(**_LOST.fields())
             host = target_named(self.host)
             if plan.init.instructions and host not in runnable_targets():
@@ -78,9 +88,8 @@ class Compiled:
                 weights = initialise(plan, self.variant.weight, host, init)
             finally:
                 self.variant.source = None
-            return Bundle(
-                self.variant.signature, plan, weights, {x: code(plan.main, x) for x in self.outcomes}
-            )
+            targets = [*self.outcomes, *sorted({target for _, target in self._cpu_variants()})]
+            return Bundle(self.variant.signature, plan, weights, {x: code(plan.main, x) for x in targets})
 
 
 def submit(
@@ -164,7 +173,11 @@ def request_for(variants: Sequence[Variant], targets: Sequence[str], cpu: str | 
         for target in targets
     ]
     return Request(
-        [msgspec.Raw(graph) for graph in graphs], entries, target_named("host").name, cpu=cpu or cpu_model()
+        [msgspec.Raw(graph) for graph in graphs],
+        entries,
+        target_named("host").name,
+        cpu=cpu or cpu_model(),
+        cpu_variants=True,
     )
 
 
@@ -175,4 +188,7 @@ def match(variants: Sequence[Variant], targets: Sequence[str], report: Report) -
     def outcome(variant: Variant) -> Outcome:
         return Outcome([], error=variant.error.fields()) if variant.error else next(outcomes)
 
-    return [Compiled(x, {target: outcome(x) for target in targets}, host, report.abi) for x in variants]
+    listed = report.listing.schedules
+    return [
+        Compiled(x, {target: outcome(x) for target in targets}, host, report.abi, listed) for x in variants
+    ]

@@ -21,7 +21,7 @@ from farm.planner.routines import Launched
 from farm.planner.scopes import Boundary
 from farm.protocol.explanations import Explanation, Scope, Unexplainable
 from farm.protocol.messages import Entry, Request
-from farm.runtime.keys import ArtifactKey, runners
+from farm.runtime.keys import ArtifactKey, runners, variant_keys
 from farm.runtime.plan import Buffer, Space
 from farm.workers.generate import generate
 
@@ -73,12 +73,12 @@ def _compared(
 def _split(request: Request, entry: Entry) -> _Split:
     try:
         with located(source=entry.name), contained():
-            return _planned(bytes(request.graphs[entry.graph]), entry, request.host)
+            return _planned(bytes(request.graphs[entry.graph]), entry, request)
     except FarmError as error:
         raise Unexplainable(**error.fields()) from None
 
 
-def _planned(document: bytes, entry: Entry, host: str) -> _Split:
+def _planned(document: bytes, entry: Entry, request: Request) -> _Split:
     graph, symbols = decode(document)
     launches: list[Launched] = []
     _, documents = plan_graph(graph, symbols, one_scope=entry.one_scope, observe=launches.append)
@@ -87,15 +87,19 @@ def _planned(document: bytes, entry: Entry, host: str) -> _Split:
     split = _Split()
     for each, reads in zip(launches, _dataflow(launches), strict=True):
         kernel, binding = generated[each.launch.kernel]
-        key = hashes[each.launch.kernel], host if each.runs_once else entry.target
+        variants = variant_keys(each.launch, entry.target) if request.cpu_variants else []
+        targets = [request.host if each.runs_once else entry.target, *(name for _, name in variants)]
         operands = [each.operands[n].name for n in binding.inputs]
-        finding = split.kernels.setdefault(key, _Kernel(len(split.kernels), kernel, operands)).position
+        findings = [
+            split.kernels.setdefault(key, _Kernel(len(split.kernels), kernel, operands)).position
+            for key in ((hashes[each.launch.kernel], target) for target in targets)
+        ]
         inputs = [graph.inputs[x.index].name for x in each.launch.inputs if x.space is Space.INPUT]
-        split.scopes.append(_described(each, inputs, reads, finding))
+        split.scopes.append(_described(each, inputs, reads, findings))
     return split
 
 
-def _described(launched: Launched, inputs: list[str], reads: list[int], finding: int) -> Scope:
+def _described(launched: Launched, inputs: list[str], reads: list[int], findings: list[int]) -> Scope:
     nodes = launched.scope.nodes
     working = [x for x in nodes if x.op.pattern not in (Pattern.VIEW, Pattern.LEAF)] or nodes
     is_prepared = launched.runs_once and launched.reason is Boundary.OUTPUT
@@ -108,7 +112,8 @@ def _described(launched: Launched, inputs: list[str], reads: list[int], finding:
         runs_once=launched.runs_once,
         inputs=inputs,
         reads=reads,
-        finding=finding,
+        finding=findings[0],
+        variants=findings[1:],
     )
 
 

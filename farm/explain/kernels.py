@@ -13,7 +13,7 @@ from farm.models.reports import browsing
 from farm.models.storage.database import Database
 from farm.protocol.explanations import Finding, KernelDetails, Unexplainable, View
 from farm.protocol.messages import ANY_CPU
-from farm.runtime.targets import TARGETS
+from farm.runtime.targets import BUILDABLE
 
 _MATCHES_SHOWN = 5
 
@@ -28,8 +28,8 @@ def explain_kernel(
     against: str | None = None,
 ) -> KernelDetails:
     """Explain the kernel whose hash starts with `prefix`. A view shows the schedule served to `cpu`."""
-    if target not in TARGETS:
-        raise Unexplainable(f'unknown target "{target}"; this farm builds for {", ".join(TARGETS)}')
+    if target not in BUILDABLE:
+        raise Unexplainable(f'unknown target "{target}"; this farm builds for {", ".join(BUILDABLE)}')
     with database.reading() as db:
         kernel, document = _only_match(db, prefix)
         finding = find(db, compiler, cpu, kernel, target)
@@ -64,4 +64,6 @@ def _text(document: bytes, view: View, finding: Finding) -> str:
     if view != "json" and finding.state not in ("cached", "failed verification"):
         problem = f"the farm's compiler has no artifact of {finding.kernel} for {finding.target}"
         raise Unexplainable(problem, hint="submit its input, or name another target")
-    return render(document, view, TARGETS[finding.target], finding.served.schedule if finding.served else "")
+    return render(
+        document, view, BUILDABLE[finding.target], finding.served.schedule if finding.served else ""
+    )

@@ -38,7 +38,7 @@ class Target:
     features: tuple[str, ...] = ()  # beyond those that `cpu` implies
 
     # What a machine must have to run the code.
-    needs: tuple[str, ...] = ()  # CPU features, as NumPy spells them
+    needs: tuple[str, ...] = ()  # CPU features, as NumPy spells them, or AVXVNNI
     capability: int = 0  # of a GPU: 80 is compute capability 8.0
 
     vector_bytes: int

@@ -14,6 +14,8 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 
+import msgspec
+
 from farm import ops
 from farm.errors import FarmError
 from farm.ir import Dim, Graph, Node, Symbol, document
@@ -67,6 +69,11 @@ def _with_aliases(scope: Graph, inputs: Sequence[Buffer], outputs: Sequence[Buff
     return replace(scope, outputs=tuple(shaped), aliases=tuple(aliases.items())) if aliases else scope
 
 
+def _has_dot_products(node: Node) -> bool:
+    op = node.op
+    return isinstance(op, ops.BlockMatMul) or (isinstance(op, ops.MatMul) and op.accumulator is not None)
+
+
 class Writer:
     """Writes one routine over the plan's numbered symbols, and adds the scopes it launches to `scopes`."""
 
@@ -113,9 +120,11 @@ class Writer:
         for node, buffer in zip(scope.outputs, outputs, strict=True):
             if buffer.space is Space.CELL:
                 self._emit(Reserve(buffer, self._dim(node.type.bytes)))
-        costs = self._dims([flops(scope), traffic(scope)])
+        costs = self._dim(flops(scope)), self._dim(traffic(scope))
         dims = self._dims(sizes.get(symbol, symbol) for symbol in general.symbols)
         launch = Launch(key, tuple(inputs), tuple(outputs), dims, names_in(scope), *costs)
+        if not self._runs_once and any(map(_has_dot_products, scope.nodes)):
+            launch = msgspec.structs.replace(launch, has_variants=True)
         self._emit(launch := bind(launch, key, binding))
         if self._observe:
             operands = [scope.parameters[n] for n in binding.inputs]

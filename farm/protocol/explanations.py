@@ -72,6 +72,7 @@ class Scope(msgspec.Struct, frozen=True):
     inputs: list[str]  # those of the graph's that it reads
     reads: list[int]  # the scopes whose results it reads, by position
     finding: int  # a position in `findings`
+    variants: list[int] = []  # the positions of the findings for its kernel's variants
 
 
 class Explanation(msgspec.Struct, frozen=True):

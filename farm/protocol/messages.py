@@ -43,6 +43,7 @@ class Request(msgspec.Struct, frozen=True):
     verify: bool = False
     cpu: Word = ANY_CPU  # the model whose tuned schedules to use
     tune_seconds: Annotated[float, msgspec.Meta(ge=0, le=MAX_TUNE_SECONDS)] = 0
+    cpu_variants: bool = False  # also each target's variants, of the kernels that gain from them
 
 
 class Submitted(msgspec.Struct, frozen=True):
@@ -63,6 +64,7 @@ class Manifest(msgspec.Struct, frozen=True):
     verify: bool
     cpu: str
     tune_seconds: float
+    cpu_variants: bool = False
 
 
 class Key(NamedTuple):
@@ -117,7 +119,7 @@ class Outcome(msgspec.Struct, frozen=True):
 
 class Counts(msgspec.Struct, frozen=True):
     scopes: int
-    kernels: int  # distinct pairs of kernel and target: the sum of the next three
+    kernels: int  # distinct pairs of kernel and target or variant: the sum of the next three
     built: int
     cached: int
     failed: int

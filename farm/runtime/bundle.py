@@ -27,6 +27,7 @@ from farm.runtime import abi
 from farm.runtime.files import accessing, replacing
 from farm.runtime.memory import aligned, dense
 from farm.runtime.plan import Plan, Signature, Tensor, read_plan
+from farm.runtime.targets import Target, baseline_of
 from farm.versions import Format
 
 _MAGIC = b"\x89FARM\r\n\x1a"
@@ -36,7 +37,7 @@ _REMAKE = "copy the bundle again, or build it again with farm submit"
 
 @dataclass(frozen=True)
 class Code:
-    """One target's artifacts: the runner, which is empty for a GPU, and the kernels by hash."""
+    """One target's artifacts: the runner, which is empty for a GPU or a variant, and the kernels by hash."""
 
     runner: bytes
     kernels: Mapping[str, bytes]
@@ -50,6 +51,11 @@ class Bundle:
     weights: Sequence[Array]  # as `plan.weights`
     code: Mapping[str, Code]  # by target name
     requires: tuple[str, ...] = ()  # features of `FORMAT`
+
+    def code_for(self, target: Target) -> Code:
+        """All that a target runs. A variant takes what it lacks from its baseline."""
+        base = self.code[baseline_of(target).name]
+        return Code(base.runner, {**base.kernels, **self.code[target.name].kernels}, base.abi)
 
     def write(self, path: str | os.PathLike[str]) -> None:
         """Write the bundle atomically. An old file is replaced, so programs loaded from it keep running."""

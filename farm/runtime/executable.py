@@ -16,7 +16,7 @@ from farm.runtime.loader import Image
 from farm.runtime.memory import address, allocate, dense
 from farm.runtime.plan import Launch, Require, Routine
 from farm.runtime.runner import load_runner
-from farm.runtime.targets import Target
+from farm.runtime.targets import Target, baseline_of
 
 _NAMES_SHOWN = 4
 
@@ -37,7 +37,7 @@ class Executable:
         clock: int | None = None,
     ) -> None:
         kernels = list(dict.fromkeys(launch.kernel for launch in routine.launches))
-        self.runner = load_runner(code.runner, target)
+        self.runner = load_runner(code.runner, baseline_of(target))
         self._image = Image([code.kernels[kernel] for kernel in kernels], target)
         self._weights = {index: dense(weight) for index, weight in weights.items()}
         self.assembly = Assembly(

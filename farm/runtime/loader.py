@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import ctypes
-import mmap
-import os
 import struct
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from farm.errors import FarmError
-from farm.runtime.libc import flush_instruction_cache, libc
+from farm.runtime.libc import CodePages
 from farm.runtime.memory import ALIGNMENT, aligned
 from farm.runtime.relocations import relocate
 from farm.runtime.targets import Target, best_target
@@ -104,13 +101,8 @@ class Image:
             if artifact.undefined:
                 raise FarmError(f"the artifact needs the undefined symbols {', '.join(artifact.undefined)}")
             self._symbols.append(artifact.link(image))
-        self._memory = mmap.mmap(-1, max(len(image), 1), flags=mmap.MAP_PRIVATE)
-        self._memory.write(image)
-        self._base = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
-        if libc.mprotect(self._base, len(self._memory), mmap.PROT_READ | mmap.PROT_EXEC):
-            raise FarmError(f"this process may not run generated code: {os.strerror(ctypes.get_errno())}")
-        flush_instruction_cache(self._base, len(image))
+        self._pages = CodePages(image)
 
     def address(self, artifact: int, symbol: str) -> int:
         """Where a symbol is, of the artifact at this position."""
-        return self._base + self._symbols[artifact][symbol]
+        return self._pages.address + self._symbols[artifact][symbol]

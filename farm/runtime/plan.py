@@ -43,6 +43,8 @@ class Launch(_Tagged, frozen=True):
     nodes: tuple[str, ...]  # the user's names, for messages and profiles
     flops: DimText = 0  # for profiles, as `farm.ops.cost` counts them
     traffic: DimText = 0
+    # True if a target's variants speed the kernel up. Other launches are stored without the field.
+    has_variants: bool | msgspec.UnsetType = msgspec.UNSET
 
 
 class Reserve(_Tagged, frozen=True):

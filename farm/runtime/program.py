@@ -18,7 +18,7 @@ from farm.runtime.executable import Executable, Workspace
 from farm.runtime.interface import Interface, Port, Sizes, TensorInfo
 from farm.runtime.memory import Recycler, address, aligned, allocate
 from farm.runtime.plan import Plan, Space
-from farm.runtime.targets import TARGETS, Target, best_target, target_named
+from farm.runtime.targets import TARGETS, VARIANTS, Target, baseline_of, best_target, target_named
 from farm.runtime.threads import thread_count
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ class Program:
     @property
     def target(self) -> str:
         """The name of the target that it runs with. It is an error if this machine runs none of them."""
-        return self._target.name
+        return baseline_of(self._target).name
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """Compute the outputs, which are the caller's to keep. Several threads may call this at once.
@@ -95,7 +95,7 @@ class Program:
 
     @cached_property
     def _target(self) -> Target:
-        """The target, chosen on first use, so that a program for another machine can still be saved."""
+        """The target or variant, chosen on first use, so that a program for another machine can be saved."""
         return _choose_target(self._bundle.code)
 
     def _take_workspace(self) -> tuple[Workspace | GpuWorkspace, list[Recycler]]:
@@ -124,11 +124,11 @@ class Program:
 
     @cached_property
     def _executable(self) -> Executable:
-        plan, code, target = self._bundle.plan, self._bundle.code, self._target
+        plan, target = self._bundle.plan, self._target
         return Executable(
             plan.main,
             target,
-            code[target.name],
+            self._bundle.code_for(target),
             symbols=self._interface.symbols,
             inputs=len(plan.inputs),
             outputs=len(plan.outputs),
@@ -160,7 +160,7 @@ def _named_target(name: str, names: Collection[str]) -> Target:
         return best_target(names)
     if name not in names:
         raise FarmError(f'the code is built for {", ".join(names)}, and not for "{name}"')
-    target = target_named(name)
+    target = VARIANTS.get(name) or target_named(name)
     if not target.is_gpu:
         return best_target([name])
     from farm.runtime.cuda.device import device
@@ -182,6 +182,7 @@ def _new_output(port: Port, sizes: Sizes, recycler: Recycler) -> Array:
 def load(path: str | os.PathLike[str], threads: int | None = None, *, target: str | None = None) -> Program:
     """Load a bundle, to run with `target`, or else with the best of its targets that this machine supports.
 
+    A named target runs as it is, without its variants.
     `threads` defaults to FARM_THREADS, and then to the CPUs that this process may use.
     """
     bundle = Bundle.read(path)

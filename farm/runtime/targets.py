@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection
+from collections import ChainMap
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import cache, partial
 from itertools import takewhile
@@ -13,14 +14,18 @@ from farm.errors import FarmError
 from farm.ir.target import DotProduct, Target
 
 __all__ = [
+    "BUILDABLE",
     "TARGETS",
     "VARIANTS",
     "Target",
+    "baseline_of",
     "best_target",
     "cpu_model",
     "missing_features",
     "runnable_targets",
+    "runnable_variants",
     "target_named",
+    "variants_of",
 ]
 
 _V2 = ("SSE3", "SSSE3", "SSE41", "SSE42", "POPCNT")
@@ -84,7 +89,7 @@ def _variant(baseline: str, extension: str, feature: str, flag: str, dot: DotPro
     base = TARGETS[baseline]
     return replace(
         base,
-        name=f"{baseline}+{extension}",
+        name=f"{baseline}-{extension}",
         baseline=baseline,
         features=(*base.features, feature),
         needs=(*base.needs, flag),
@@ -92,6 +97,7 @@ def _variant(baseline: str, extension: str, feature: str, flag: str, dot: DotPro
     )
 
 
+# A bundle for a baseline also holds these, for the kernels that gain. From worst to best.
 VARIANTS = {
     variant.name: variant
     for variant in (
@@ -100,21 +106,44 @@ VARIANTS = {
         _variant("aarch64", "dotprod", "dotprod", "ASIMDDP", _SDOT),
     )
 }
+# All that an artifact may be built for.
+BUILDABLE: Mapping[str, Target] = ChainMap(VARIANTS, TARGETS)
+
+
+def variants_of(name: str) -> list[Target]:
+    """Best first."""
+    return [x for x in reversed(VARIANTS.values()) if x.baseline == name]
+
+
+def baseline_of(target: Target) -> Target:
+    return TARGETS[target.baseline] if target.baseline else target
 
 
 def missing_features(target: Target) -> list[str]:
-    """Asks the CPU itself, through NumPy: a model name or /proc/cpuinfo can promise what a VM has masked."""
-    from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
-
     if target.architecture != os.uname().machine:
         return [f"an {target.architecture} CPU"]
-    return [flag for flag in target.needs if not __cpu_features__.get(flag)]
+    return [flag for flag in target.needs if not _has_feature(flag)]
+
+
+def _has_feature(flag: str) -> bool:
+    """Asks the CPU itself: a model name or /proc/cpuinfo can promise what a VM has masked."""
+    from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
+
+    if flag == "AVXVNNI":
+        from farm.runtime.cpuid import has_avx_vnni
+
+        return has_avx_vnni()
+    return bool(__cpu_features__.get(flag))
 
 
 @cache
 def runnable_targets() -> tuple[Target, ...]:
     """Of the CPU, best first."""
     return tuple(x for x in reversed(TARGETS.values()) if not x.is_gpu and not missing_features(x))
+
+
+def runnable_variants() -> list[Target]:
+    return [x for x in VARIANTS.values() if not missing_features(x)]
 
 
 @cache
@@ -127,17 +156,19 @@ def cpu_model() -> str:
 
 
 def best_target(names: Collection[str]) -> Target:
-    """The best of these that this machine runs."""
+    """The best of these that this machine runs. A variant is better than its baseline."""
     runnable = runnable_targets()
-    for target in runnable:
-        if target.name in names:
-            return target
+    for baseline in runnable:
+        for target in (*variants_of(baseline.name), baseline):
+            if target.name in names and not missing_features(target):
+                return target
+    names = [x for x in names if x not in VARIANTS or VARIANTS[x].baseline not in names]
     raise FarmError(
         f"the code is built for {', '.join(names)}, "
         f"but this machine runs {', '.join(target.name for target in runnable) or 'no target'}",
         details=[
             f"{x.name} needs {', '.join(missing_features(x))}, which this {os.uname().machine} machine lacks"
-            for x in TARGETS.values()
+            for x in BUILDABLE.values()
             if x.name in names and not x.is_gpu
         ],
         hint=f"build it with --target {runnable[0].name}" if runnable else None,
@@ -158,6 +189,8 @@ def target_named(name: str) -> Target:
 def _hint_for(name: str) -> str | None:
     import difflib
 
+    if name in VARIANTS:
+        return f"a bundle for {VARIANTS[name].baseline} holds this variant too"
     if "," in name:
         return "give each target on its own, by repeating --target"
     for close in difflib.get_close_matches(name, ["host", *TARGETS], n=1):

@@ -52,7 +52,10 @@ def create(
     """
     documents, manifest = unpack(request)
     row = {"id": batch, "host": request.host, "verify": request.verify, "driver": driver, "owner": owner}
-    row |= {"cpu": request.cpu, "tune_seconds": request.tune_seconds}
+    row |= {
+        "cpu": batches.Cpu(request.cpu, request.cpu_variants).stored,
+        "tune_seconds": request.tune_seconds,
+    }
     entries = [msgspec.structs.asdict(entry) for entry in manifest.entries]
     with database.writing() as db:
         if batches.create(db, row | fingerprints._asdict(), entries):
@@ -102,11 +105,12 @@ def advance(
         ready = batches.ready_entries(db, batch, window)
     if row.finished_at:
         return True
+    cpu = batches.cpu_of(row)
     if batches.is_tuning(row):
-        return tuning.advance(database, row, Resolver(stamp(row), row.host, row.cpu), served)
+        return tuning.advance(database, row, Resolver(stamp(row), row.host, cpu), served)
     if row.entries and not ready:
         return False
-    resolver = Resolver(stamp(row), row.host, row.cpu, verifiable, verify=row.verify)
+    resolver = Resolver(stamp(row), row.host, cpu, verifiable, verify=row.verify)
     resolutions = _resolve_with_plans(database, resolver, row.planner, wanted_by(ready))
     found = {entry.position: resolution for entry, resolution in zip(ready, resolutions, strict=True)}
     used = _artifacts_in_use(resolutions)
@@ -219,13 +223,17 @@ def _error(resolution: Resolution, failed: Mapping[Job, FarmError]) -> FarmError
     return resolution.error or next(errors, None)
 
 
-def report(database: Database, batch: str) -> Report:
-    """A batch's report. It is resolved again, so that no artifact that has since failed is served."""
+def report(database: Database, batch: str, *, cpu_variants: bool = False) -> Report:
+    """A batch's report. It is resolved again, so that no artifact that has since failed is served.
+
+    It has variants only if both the batch and this caller ask for them.
+    """
     with database.reading() as db:
         row, entries = batches.read(db, batch), batches.read_entries(db, batch)
         with located(source=f"batch {batch}"):
             abi.CONVENTION.reader(row.abi)
-        resolver = Resolver(stamp(row), row.host, row.cpu)
+        model, has_variants = batches.cpu_of(row)
+        resolver = Resolver(stamp(row), row.host, batches.Cpu(model, has_variants and cpu_variants))
         resolutions = resolver.resolve(db, wanted_by(entries))
         built = jobs.built_for(db, batch)
         searches = jobs.count_searches(db, batch) if row.tune_seconds else 0

@@ -20,7 +20,7 @@ from farm.models.queue.workers import Worker
 from farm.models.storage.database import Database, DatabaseUnavailable
 from farm.models.storage.sql import advisory_lock
 from farm.planner import planning  # noqa: F401 (loaded now, in case an upgrade replaces the files)
-from farm.runtime.targets import TARGETS
+from farm.runtime.targets import BUILDABLE, TARGETS
 from farm.scheduler import batches
 from farm.scheduler.dispatch import MESSAGES_PER_WORKER, dispatch
 from farm.scheduler.retries import RETRY_SECONDS, to_take, try_advancing
@@ -100,6 +100,7 @@ class _Scheduler:
             # No lease could be renewed during a database outage, so give live workers time to renew.
             workers.extend_leases(db, 2 * heartbeat_seconds())
         # Assume that each verify queue had a worker a moment ago, since this scheduler was not watching.
+        # Not a variant's: on a farm without its CPU extension, every quantised model would wait.
         verifying = self._fingerprints.queues([Kind.VERIFY], TARGETS)
         self._last_served |= dict.fromkeys(verifying, time.monotonic())
         with leased(self._database, self._member), self._database.listening() as wait_for_news:
@@ -141,7 +142,7 @@ class _Scheduler:
         return bool(taken)
 
     def _begin_advancing(self, staffing: Mapping[str, int]) -> Collection[Future[None]]:
-        verifying = zip(TARGETS, self._fingerprints.queues([Kind.VERIFY], TARGETS), strict=True)
+        verifying = zip(BUILDABLE, self._fingerprints.queues([Kind.VERIFY], BUILDABLE), strict=True)
         verifiable = [target for target, queue in verifying if queue in self._last_served]
         builders = max(staffing.get(queue, 0) for queue in self._fingerprints.queues([Kind.BUILD]))
         # Enough for each builder to have a chunk in hand, and its messages waiting.

@@ -15,7 +15,9 @@ def unpack(request: Request) -> tuple[dict[str, bytes], Manifest]:
     documents = [bytes(document) for document in request.graphs]
     hashes = [digest(document) for document in documents]
     entries = [Submitted(x.name, hashes[x.graph], x.one_scope, x.target, x.dims) for x in request.entries]
-    manifest = Manifest(entries, request.host, request.verify, request.cpu, request.tune_seconds)
+    manifest = Manifest(
+        entries, request.host, request.verify, request.cpu, request.tune_seconds, request.cpu_variants
+    )
     return dict(zip(hashes, documents, strict=True)), manifest
 
 
@@ -23,4 +25,5 @@ def read(database: Database, batch: str) -> Manifest:
     with database.reading() as db:
         row, entries = batches.read(db, batch), batches.read_entries(db, batch)
     submitted = msgspec.convert(entries, list[Submitted], from_attributes=True)
-    return Manifest(submitted, row.host, row.verify, row.cpu, row.tune_seconds)
+    cpu = batches.cpu_of(row)
+    return Manifest(submitted, row.host, row.verify, cpu.model, row.tune_seconds, cpu.variants)

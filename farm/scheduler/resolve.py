@@ -9,12 +9,15 @@ step is read for all entries at once. For a plan with scopes A and B, of which o
     every artifact                  verify those with no verdict, if the batch asks for that
 
 An entry that lacks nothing is complete, and has a linked plan, which names kernels instead of scopes.
+
+A target's variants are more artifacts of the entry. One that has failed verification is left out, and the
+baseline's artifact runs in its place.
 """
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -27,14 +30,15 @@ from farm.ir.canonical import Binding
 from farm.ir.document import decode, digest
 from farm.models import cache, compilers
 from farm.models.cache import PlanKey
-from farm.models.queue.batches import Record
+from farm.models.queue.batches import Cpu, Record
 from farm.models.queue.jobs import Job, Kind
 from farm.models.storage.database import Database
 from farm.planner.link import link
 from farm.protocol.messages import Counts, Outcome, Report, Request, Tuning
 from farm.runtime.abi import CONVENTION
-from farm.runtime.keys import RUNNER, ArtifactKey, needed_artifacts
+from farm.runtime.keys import RUNNER, ArtifactKey, needed_artifacts, variant_artifacts, variant_keys
 from farm.runtime.plan import Plan, read_plan
+from farm.runtime.targets import VARIANTS
 from farm.scheduler.listings import Choice, choose, listing_of, note_use
 from farm.scheduler.manifests import unpack
 from farm.workers.fingerprints import Fingerprints
@@ -66,6 +70,7 @@ class Resolution:
     artifacts: Collection[ArtifactKey] = ()
     missing: dict[Job, tuple[str, ...]] = field(default_factory=dict)  # with the nodes that need each
     error: FarmError | None = None
+    rejected: Collection[ArtifactKey] = ()  # variants that failed verification, and are not in `artifacts`
 
     @property
     def is_complete(self) -> bool:
@@ -73,7 +78,8 @@ class Resolution:
 
     @property
     def kernels(self) -> list[ArtifactKey]:
-        return [key for key in self.artifacts if key[1] == self.target and key[0] != RUNNER]
+        ours = (key for key in self.artifacts if key[1] == self.target or key[1] in VARIANTS)
+        return [*(key for key in ours if key[0] != RUNNER), *self.rejected]
 
 
 class Resolver:
@@ -86,7 +92,7 @@ class Resolver:
         self,
         fingerprints: Fingerprints,
         host: str,
-        cpu: str,
+        cpu: Cpu,
         verifiable: Collection[str] = (),
         *,
         verify: bool = False,
@@ -118,15 +124,20 @@ class Resolver:
             if scopes[key].keys() <= self._scopes.keys()
         }
         needed = {
-            entry: needed_artifacts(linked[entry.plan_key], entry.target, self._host)
+            entry: self._artifacts(linked[entry.plan_key], entry.target)
             for entry in wanted
             if entry.plan_key in linked
         }
-        self.choice = choose(db, compiler, self._cpu, {key for keys in needed.values() for key in keys})
+        self.choice = choose(db, compiler, self._cpu.model, {key for keys in needed.values() for key in keys})
+        rejected = {
+            key for key, x in self.choice.verdicts.items() if x.passed is False and key[1] in VARIANTS
+        }
 
         def resolution(entry: Wanted) -> Resolution:
-            launched, artifacts = scopes.get(entry.plan_key, {}), needed.get(entry, {})
+            launched, sought = scopes.get(entry.plan_key, {}), needed.get(entry, {})
+            artifacts = {key: nodes for key, nodes in sought.items() if key not in rejected}
             found = Resolution(entry.target, launched, linked.get(entry.plan_key), artifacts)
+            found.rejected = sought.keys() & rejected
             found.error = self._unplannable.get(entry.plan_key)
             for scope, nodes in launched.items():
                 if scope not in self._scopes:
@@ -146,6 +157,10 @@ class Resolver:
             return found
 
         return [resolution(entry) for entry in wanted]
+
+    def _artifacts(self, plan: Plan, target: str) -> dict[ArtifactKey, tuple[str, ...]]:
+        variants = variant_artifacts(plan, target) if self._cpu.variants else {}
+        return needed_artifacts(plan, target, self._host) | variants
 
     def unplanned(self, wanted: Iterable[Wanted]) -> set[PlanKey]:
         return {entry.plan_key for entry in wanted if entry.plan_key not in self._plans}
@@ -197,7 +212,7 @@ class Resolver:
         )
         outcomes = [
             Outcome(
-                kernels=[kernel for kernel, _ in found.kernels],
+                kernels=[kernel for kernel, target in found.kernels if target == found.target],
                 plan=found.plan if found.is_complete else None,
                 error=found.error.fields() if found.error else None,
             )
@@ -209,9 +224,8 @@ class Resolver:
 
     def _gain(self, resolutions: Sequence[Resolution]) -> Tuning:
         verdicts, standings, _ = self.choice
-        timed = (
-            [(key, n) for key, n in count_calls(resolutions).items() if key in standings] if standings else []
-        )
+        calls = count_calls(resolutions, runs=standings.__contains__).items() if standings else ()
+        timed = [(key, n) for key, n in calls if key in standings]
         improved = {key for key, _ in timed if verdicts[key].schedule}
         before = sum(n * standings[key].default_seconds for key, n in timed)
         saved = sum(
@@ -219,13 +233,22 @@ class Resolver:
             for key, n in timed
             if key in improved
         )
-        return Tuning(self._cpu, len(improved), before, before - saved)
+        return Tuning(self._cpu.model, len(improved), before, before - saved)
 
 
-def count_calls(resolutions: Iterable[Resolution]) -> Counter[ArtifactKey]:
-    """How often the complete plans launch each kernel, counting the body of a loop once."""
-    plans = ((x.plan, x.target) for x in resolutions if x.plan and x.is_complete)
-    return Counter((launch.kernel, target) for plan, target in plans for launch in plan.main.launches)
+def count_calls(
+    resolutions: Iterable[Resolution], runs: Callable[[ArtifactKey], bool]
+) -> Counter[ArtifactKey]:
+    """How often the complete plans launch each artifact on one CPU model, counting the body of a loop once.
+
+    `runs` says whether that model runs a variant, which then takes the place of its baseline.
+    """
+    calls = Counter[ArtifactKey]()
+    for found in resolutions:
+        for launch in found.plan.main.launches if found.plan and found.is_complete else ():
+            variants = (x for x in variant_keys(launch, found.target) if x in found.artifacts and runs(x))
+            calls[next(variants, (launch.kernel, found.target))] += 1
+    return calls
 
 
 def look_up(database: Database, fingerprints: Fingerprints, request: Request) -> Report:
@@ -235,7 +258,7 @@ def look_up(database: Database, fingerprints: Fingerprints, request: Request) ->
     """
     documents, manifest = unpack(request)
     wanted = [Wanted(x.graph, x.one_scope, x.target) for x in manifest.entries]
-    resolver = Resolver(fingerprints, request.host, request.cpu)
+    resolver = Resolver(fingerprints, request.host, Cpu(request.cpu, request.cpu_variants))
     with database.reading() as db:
         resolver.resolve(db, wanted)
         _, scopes = resolver.plan(resolver.unplanned(wanted), documents)

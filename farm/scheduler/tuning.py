@@ -29,7 +29,9 @@ def advance(database: Database, row: batches.Record, resolver: Resolver, served:
     with database.reading() as db:
         if batches.waits_for_searches(db, row.id):
             return False
-        calls = count_calls(resolver.resolve(db, wanted_by(batches.read_entries(db, row.id))))
+        resolutions = resolver.resolve(db, wanted_by(batches.read_entries(db, row.id)))
+        # A CPU model has an extension if its tune workers serve that variant.
+        calls = count_calls(resolutions, runs=lambda key: _search(row, key).queue in served)
         allowances, untuned = _plan_searches(db, row, calls, resolver.choice, served)
     with database.writing() as db:
         advisory_lock(db, "jobs")
@@ -56,7 +58,7 @@ def _plan_searches(
     untuned = [
         f"{target} has no search: a GPU's schedules are chosen by rule"
         if target_named(target).is_gpu
-        else f"no tune worker has the CPU model {batch.cpu} and runs {target}"
+        else f"no tune worker has the CPU model {batches.cpu_of(batch).model} and runs {target}"
         + "; --cpu-model names another" * (target_named(target).architecture != host.architecture)
         for target in sorted({target for _, target in calls.keys() - tunable})
     ]
@@ -107,7 +109,9 @@ def share(
 
 
 def _search(batch: batches.Record, key: ArtifactKey) -> Job:
-    return Job(Kind.TUNE, compilers.fingerprint(batch.compiler, key[1]), *key, cpu=batch.cpu)
+    return Job(
+        Kind.TUNE, compilers.fingerprint(batch.compiler, key[1]), *key, cpu=batches.cpu_of(batch).model
+    )
 
 
 def _estimate(kernel: bytes) -> float:

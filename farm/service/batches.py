@@ -109,10 +109,19 @@ async def get_manifest(batch: Existing, request: Request, database: Db) -> Respo
 
 
 @router.get("/batches/{batch}/report", dependencies=[may_read], **documented(Report))
-async def get_report(batch: Existing, request: Request, database: Db) -> Response:
+async def get_report(
+    batch: Existing,
+    request: Request,
+    database: Db,
+    cpu_variants: Annotated[bool, Query(description="Include the variants that the batch built.")] = False,
+) -> Response:
     """Each entry's plan or error, and the digests of the artifacts that the plans need."""
+
+    def answer() -> Response:
+        return reply_with_report(request, batches.report(database, batch, cpu_variants=cpu_variants))
+
     async with request.app.state.slots["report"]:
-        return await run_in_threadpool(lambda: reply_with_report(request, batches.report(database, batch)))
+        return await run_in_threadpool(answer)
 
 
 @router.post("/batches/{batch}/cancel", **documented(Progress))

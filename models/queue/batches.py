@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from enum import StrEnum
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from sqlalchemy import ColumnElement, Connection, Row, Select, and_, case, exists, func, or_, select
 
@@ -24,6 +24,22 @@ class State(StrEnum):
     FAILED = "failed"
 
 
+class Cpu(NamedTuple):
+    """The CPU that a batch is for. It is stored in one column, which release 0.1 reads as a model's name."""
+
+    model: str
+    variants: bool  # the batch also builds its targets' variants
+
+    @property
+    def stored(self) -> str:
+        return self.model + _WITH_VARIANTS * self.variants
+
+
+def cpu_of(batch: Record) -> Cpu:
+    return Cpu(batch.cpu.removesuffix(_WITH_VARIANTS), batch.cpu.endswith(_WITH_VARIANTS))
+
+
+_WITH_VARIANTS = "+variants"  # no model's name has a "+"
 _is_live = batches.c.finished_at.is_(None)
 
 

@@ -15,14 +15,14 @@ IS_PRESENT = bool(QEMU) and ROOT.exists()
 HOW_TO_GET = "install qemu-user, and run `python -m scripts.arm_root`"
 
 
-def python(*arguments, **options):
-    """A process on a CPU with no optional extension, under a system with the largest pages."""
+def python(*arguments, cpu="cortex-a53", **options):
+    """A process, by default on a CPU with no optional extension, under a system with the largest pages."""
     settings = {
         "PYTHONHOME": str(ROOT / "usr"),
         "PYTHONPATH": os.pathsep.join([str(PROJECT), str(ROOT / SITE)]),
         "OPENBLAS_NUM_THREADS": "1",
     }
-    machine = [QEMU, "-cpu", "cortex-a53", "-p", "65536", "-L", ROOT]
+    machine = [QEMU, "-cpu", cpu, "-p", "65536", "-L", ROOT]
     command = [*machine, ROOT / "usr" / "bin" / f"python{PYTHON}", *arguments]
     return subprocess.Popen(command, env=os.environ | settings, cwd=PROJECT, **options)
 

@@ -16,6 +16,7 @@ from farm.errors import OutOfReach
 from scripts.cluster import Cluster
 from scripts.processes import free_port
 from tests.compat.frozen import FROZEN
+from tests.integer_model import X, integer_model
 from tests.test_minilm import padded_batch
 
 RELEASE = "225b472da0362dbdb5812108b8b825233554d2c3"
@@ -109,3 +110,22 @@ def test_the_old_farm_refuses_exact_in_words(old_python, tmp_path, monkeypatch):
         finally:
             server.kill()
     assert refusal.value.message == "the farm is too old to build with `exact`"
+
+
+def test_release_0_1_takes_only_the_baseline(old_python, cli, remote, tmp_path):
+    def old(*arguments):
+        environment = os.environ | {"PYTHONPATH": "", "FARM_HOME": str(tmp_path / "old-home")}
+        return subprocess.check_output([old_python, *arguments], env=environment, text=True, timeout=120)
+
+    remote.keep_building()
+    expected = integer_model(tmp_path / "model.onnx")
+    today = cli("submit", "model.onnx", "--target=x86-64-v3", "-o", "out", "--json").json
+    assert today["unverified_by_target"].pop("x86-64-v3-vnni") == 1
+    waited = json.loads(old("-m", "farm", "wait", today["batch"], "--json"))
+    assert waited["unverified_by_target"] == today["unverified_by_target"]
+    assert waited["kernels"] == waited["built"] == today["kernels"] - 1
+
+    np.savez("inputs.npz", x=X)
+    old("-c", RUN, "host")
+    with np.load("outputs.npz") as outputs:
+        np.testing.assert_array_equal(outputs["y"], expected)

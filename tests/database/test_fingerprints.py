@@ -67,10 +67,13 @@ def test_an_edit_changes_only_what_it_decides(copy):
     assert found == expected
 
 
-@pytest.mark.parametrize(("target", "backend"), [("aarch64", "cpu"), ("cuda-sm90", "gpu")])
+@pytest.mark.parametrize(
+    ("target", "backend"), [("aarch64", "cpu"), ("aarch64-dotprod", "cpu"), ("cuda-sm90", "gpu")]
+)
 def test_a_target_s_row_changes_only_its_back_end(monkeypatch, target, backend):
     before = by_name(ROOT)
-    monkeypatch.setitem(targets.TARGETS, target, dataclasses.replace(targets.TARGETS[target], registers=7))
+    table = targets.TARGETS if target in targets.TARGETS else targets.VARIANTS
+    monkeypatch.setitem(table, target, dataclasses.replace(table[target], registers=7))
     assert {name for name, _ in before.items() - by_name(ROOT).items()} == {backend}
 
 

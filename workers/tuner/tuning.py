@@ -24,7 +24,7 @@ from farm.models.queue.jobs import Job, Offer
 from farm.models.queue.workers import Worker
 from farm.models.storage.database import Database, DatabaseUnavailable
 from farm.models.storage.sql import notify
-from farm.runtime.targets import target_named
+from farm.runtime.targets import BUILDABLE
 from farm.workers import jobs, tuner
 
 # Not under FARM_HOME or TMPDIR, which differ between the users of one machine.
@@ -117,7 +117,7 @@ class _Search:
 
     def run(self, is_dismissed: Callable[[], bool]) -> None:
         """Finishes the job, or else hands it back."""
-        target = target_named(self._job.target)
+        target = BUILDABLE[self._job.target]
         steps = tuner.search(self._kernel, target, self._progress, self._seeds, self._note_trial)
         best, goes_on = "", True
         while goes_on:

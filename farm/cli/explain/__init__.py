@@ -10,9 +10,8 @@ import msgspec
 from farm.cli.dims import parse_dims
 from farm.cli.explain.picture import draw
 from farm.cli.explain.text import graph_lines, kernel_lines
-from farm.cli.lookup import is_key
+from farm.cli.lookup import is_key, target_for
 from farm.cli.output import show, show_json, spare_inputs, writing
-from farm.client.api import target_names
 from farm.client.connection import connect
 from farm.client.inputs import Variant, check_dim_names, find_variants
 from farm.client.submission import request_for
@@ -32,7 +31,7 @@ def explain(
     exact: bool,
     as_json: bool,
 ) -> None:
-    [target] = target_names(target)
+    target = target_for(subject, target)
     spare_inputs(picture, subject, against)
     if against is not None and is_key(against) != is_key(subject):
         raise UsageError("--against compares two inputs, or two keys")

@@ -65,6 +65,8 @@ def graph_lines(explanation: Explanation, title: str, other: str | None) -> Iter
             heading = ""
         yield ""
         yield from _scope_lines(scopes, readers.get(positions[0], []), findings[kernel], other is not None)
+        for position in scopes[0].variants:
+            yield from _indented([("variant", _variant_state(findings[position]))])
     for finding in findings:
         if finding.kernel == RUNNER and not finding.served:
             yield from ("", f"miss  the runner of plans for {finding.target}")
@@ -92,6 +94,11 @@ def _scope_lines(
     boundaries = Counter(x.boundary for x in scopes)
     rows += [("ends as", why + f" ({n:,})" * (len(boundaries) > 1)) for why, n in boundaries.items()]
     yield from _indented([*rows, *_reasons(finding, is_against=is_against)])
+
+
+def _variant_state(finding: Finding) -> str:
+    why = f": {_STATES[finding.state]}" if finding.state in _STATES else ""
+    return f"{finding.target}, a {verdict(finding)}{why}" + f": {finding.fault}" * bool(finding.fault)
 
 
 def _reasons(finding: Finding, *, is_against: bool) -> Iterator[tuple[str, str]]:

@@ -12,6 +12,7 @@ from farm.models.reports import browsing, statistics
 from farm.models.storage.sql import now
 from farm.protocol.messages import WORD_PATTERN
 from farm.runtime.plan import read_plan
+from farm.runtime.targets import variants_of
 from farm.scheduler.batches import label, obstacles, state_of
 from farm.service.access import Db
 from farm.service.batches import BatchId
@@ -112,5 +113,6 @@ def input_page(
             after=after,
             launches=shown,
             kernels=kernels,
+            variants=[x.name for x in variants_of(entry.target) if rows.cpu_of(row).variants],
             artifacts=browsing.artifacts_of(db, kernels.values()),
         )

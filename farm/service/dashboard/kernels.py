@@ -22,7 +22,7 @@ from farm.models.queue.batches import Record
 from farm.models.reports import browsing
 from farm.models.storage.sql import now
 from farm.protocol.explanations import View
-from farm.runtime.targets import TARGETS
+from farm.runtime.targets import BUILDABLE
 from farm.service.access import Db
 from farm.service.dashboard.rendering import render
 from farm.service.dashboard.sessions import may_view
@@ -93,7 +93,7 @@ async def kernel_page(
         if _TABS[view].compiles and chosen is None:
             raise Refusal(HTTPStatus.NOT_FOUND, "the farm's compiler has built no such artifact")
         lines = _lines(document, view, chosen)
-        is_ptx = view == "assembly" and chosen and TARGETS[chosen.target].is_gpu
+        is_ptx = view == "assembly" and chosen and BUILDABLE[chosen.target].is_gpu
         lexer = get_lexer_by_name("ptx" if is_ptx else _TABS[view].lexer)
         return render(
             request,
@@ -122,4 +122,4 @@ def _lines(document: bytes, view: Shown, artifact: Record | None) -> list[str]:
     from farm.explain import views
 
     assert artifact
-    return views.render(document, view, TARGETS[artifact.target], artifact.schedule).splitlines()
+    return views.render(document, view, BUILDABLE[artifact.target], artifact.schedule).splitlines()
