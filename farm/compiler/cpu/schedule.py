@@ -253,7 +253,9 @@ def _schedule_contraction(
         )
 
     _, unroll = min(map(tile, widths), key=lambda found: found[0])
-    steps = knobs.depth or (lanes if by_lane else min(-(-TILE_PRODUCTS // math.prod(unroll.values())), 4))
+    # A dot product that does not accumulate takes a second instruction.
+    body = math.prod(unroll.values()) * (1 + any(not dot.instruction.accumulates for dot in stage.dots))
+    steps = knobs.depth or (lanes if by_lane else min(-(-TILE_PRODUCTS // body), 4))
     unroll[depth.name] = min(steps if words <= 1 else knobs.depth or 1, typical(extent(depth)))
     unroll |= _field_axes(stage)
 

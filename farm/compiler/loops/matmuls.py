@@ -91,9 +91,9 @@ class Prepared:
         dot = self._dot_for(x, matrix)
         if dot.depth != 2 or not winograd.pays(op, x, matrix):
             return op.by_patches(x, matrix, lambda a, b: self._product(ops.MatMul(DType.INT32)(a, b)))
-        left, right = winograd.operands(x, matrix)
-        products = WordMatMul(dot, 16, DType.INT16, is_unrolled=False)(left, right)
-        self.by_panel |= {right.inputs[0], products}
+        filters, transform = winograd.transformed_filters(matrix)
+        products = WordMatMul(dot, 16, DType.INT16, is_unrolled=False)(winograd.transformed_image(x), filters)
+        self.by_panel |= {transform, products}
         return winograd.results(products, x)
 
     def _in_words(self, a: Node, b: Node, is_reused: bool, is_unrolled: bool) -> Node:

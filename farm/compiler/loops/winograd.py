@@ -29,17 +29,24 @@ def pays(op: ops.ByteConv, x: Node, matrix: Node) -> bool:
     return fits and is_large and min(map(typical, x.shape[1:3])) - 2 >= MIN_SIDE
 
 
-def operands(x: Node, matrix: Node) -> tuple[Node, Node]:
-    """`[points, tiles, in]` in int16, and a reshape to `[panels, points, in / 2, PANEL]` of words."""
-    pairs, panels = x.shape[-1] // 2, matrix.shape[-1] // ops.PANEL
+def transformed_image(x: Node) -> Node:
+    """`[points, tiles, in]`, in int16."""
+    return ops.transform_tiles(ops.cast(x, DType.INT16), _INPUT)
+
+
+def transformed_filters(matrix: Node) -> tuple[Node, Node]:
+    """`[panels, points, in / 2, PANEL]`, in words of 2 weights; and the transform that this is a view of."""
+    pairs, panels = matrix.shape[0] // 18, matrix.shape[1] // ops.PANEL
     words = ops.reshape(ops.Words(0, 16)(ops.cast(matrix, DType.INT16)), (3, 3, pairs, panels, ops.PANEL))
-    filters = ops.Transform((1, 2), _FILTER)(ops.transpose(words, (3, 0, 1, 2, 4)))
-    tiles = ops.transform_tiles(ops.cast(x, DType.INT16), _INPUT)
-    return tiles, ops.Reshape((panels, 16, pairs, ops.PANEL))(filters)
+    # Two spare rows, or the 16 points would often lie a whole number of pages apart, in the same cache sets.
+    spaced = ops.pad(ops.transpose(words, (3, 0, 1, 2, 4)), (0,) * 5, (0, 0, 0, 2, 0))
+    transform = ops.Transform((1, 2), _FILTER)(spaced)
+    by_point = ops.reshape(transform, (panels, 16, pairs + 2, ops.PANEL))
+    return ops.crop(by_point, (panels, 16, pairs, ops.PANEL)), transform
 
 
 def results(products: Node, x: Node) -> Node:
-    """The convolution of `x`, from the products of its `operands`: `[panels, points, tiles, PANEL]`."""
+    """The convolution of `x`, from the products of the two: `[panels, points, tiles, PANEL]`."""
     panels, _, tiles, _ = products.shape
     scaled = ops.Transform((1, 2), _OUTPUT)(ops.reshape(products, (panels, 4, 4, tiles, ops.PANEL)))
     return ops.ShiftRight(ops.join_tiles(ops.transpose(scaled, (3, 1, 2, 0, 4)), x), ops.like(2, scaled))
