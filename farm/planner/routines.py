@@ -69,11 +69,6 @@ def _with_aliases(scope: Graph, inputs: Sequence[Buffer], outputs: Sequence[Buff
     return replace(scope, outputs=tuple(shaped), aliases=tuple(aliases.items())) if aliases else scope
 
 
-def _has_dot_products(node: Node) -> bool:
-    op = node.op
-    return isinstance(op, ops.BlockMatMul) or (isinstance(op, ops.MatMul) and op.accumulator is not None)
-
-
 class Writer:
     """Writes one routine over the plan's numbered symbols, and adds the scopes it launches to `scopes`."""
 
@@ -123,7 +118,7 @@ class Writer:
         costs = self._dim(flops(scope)), self._dim(traffic(scope))
         dims = self._dims(sizes.get(symbol, symbol) for symbol in general.symbols)
         launch = Launch(key, tuple(inputs), tuple(outputs), dims, names_in(scope), *costs)
-        if not self._runs_once and any(map(_has_dot_products, scope.nodes)):
+        if not self._runs_once and any(map(ops.multiplies_bytes, scope.nodes)):
             launch = msgspec.structs.replace(launch, has_variants=True)
         self._emit(launch := bind(launch, key, binding))
         if self._observe:
