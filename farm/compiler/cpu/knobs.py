@@ -18,11 +18,13 @@ class StaleSchedule(FarmError):
 
 
 class Knobs(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """One stage's knobs, the most promising first. Each lists the values to try; 0 means "by rule"."""
+    """One stage's knobs, the most promising first. Each lists the values to try; 0 or "" is "by rule"."""
 
     width: Annotated[int, (4, 3, 2, 1, 6, 8)] = 0  # vectors in a tile
-    height: Annotated[int, (14, 8, 6, 4, 2)] = 0  # the most rows in a MatMul's tile
+    height: Annotated[int, (14, 8, 6, 4, 3, 2)] = 0  # the most rows in a MatMul's tile
     depth: Annotated[int, (1, 2, 4, 8)] = 0  # steps of a MatMul's sum in one trip of its loop
+    # What follows a MatMul's sums, such as requantising, is a loop over the tile's rows or a copy for each.
+    epilogue: Annotated[str, ("rolled", "unrolled")] = ""
     prefetch: Annotated[bool, (False,)] = True
     # The bytes of a MatMul's left operand that one task multiplies by each panel.
     operand_bytes: Annotated[int, (1 << 18, 1 << 19, 1 << 16, 1 << 22)] = 1 << 20

@@ -18,6 +18,7 @@ from farm import ops
 from farm.compiler.cpu.knobs import Knobs
 from farm.compiler.loops.axes import MAX_JOINED_TERMS
 from farm.compiler.loops.groups import Group
+from farm.compiler.loops.lower import APPROXIMATED
 from farm.compiler.loops.materialise import cost
 from farm.compiler.loops.reuse import broadcast_loads, sliding_axis, transposed_axis
 from farm.compiler.loops.stage import Reuse, Stage
@@ -55,6 +56,7 @@ class Tiling:
     by_lane: str | None = None  # broadcast operands are loaded a vector at a time along this axis
     prefetch_rows: int | None = None  # fetch the next panel over this many rows; 0 is all of them
     prefetch_results: bool = False  # fetch what a tile's epilogue reads and writes, while its sum runs
+    rolled: bool = False  # the epilogue is a loop over the tile's rows
 
     def step(self, name: str) -> int:
         return self.unroll.get(name, 1) * (self.lanes if name == self.vector else 1)
@@ -71,7 +73,10 @@ class Schedule:
 
 def choose_schedule(group: Group, target: Target, knobs: Sequence[Knobs]) -> Schedule:
     """The group's schedule. `knobs` has an entry for each of its stages."""
-    schedules = [_schedule_stage(stage, target, own) for stage, own in zip(group.stages, knobs, strict=True)]
+    schedules = [
+        _with_epilogue(_schedule_stage(stage, target, own), stage, own)
+        for stage, own in zip(group.stages, knobs, strict=True)
+    ]
     if group.row is None:
         return schedules[0]
     tilings = tuple(schedule.tilings[0] for schedule in schedules)
@@ -90,6 +95,18 @@ def choose_schedule(group: Group, target: Target, knobs: Sequence[Knobs]) -> Sch
     row_bytes = max(_elements(stage, stage.axes[1:]) * _result_bytes(stage) for stage in group.stages)
     step = math.lcm(*(tiling.step(group.row.name) for tiling in tilings))
     return Schedule({group.row.name: _even_block(group.row, knobs[0].row_bytes // row_bytes, step)}, tilings)
+
+
+def _with_epilogue(schedule: Schedule, stage: Stage, knobs: Knobs) -> Schedule:
+    """Roll the epilogue if a polynomial makes it too long to copy for each row."""
+    (tiling,) = schedule.tilings
+    if len(stage.reduces) != 1 or not tiling.order or tiling.order[-1] == tiling.vector:
+        return schedule
+    after = set(stage.terms).difference(subterms(stage.reduces))
+    rolled = any(isinstance(term, Apply) and term.op in APPROXIMATED for term in after)
+    if knobs.epilogue and stage.contraction:
+        rolled = knobs.epilogue == "rolled"
+    return replace(schedule, tilings=(replace(tiling, rolled=rolled),))
 
 
 def _elements(stage: Stage, axes: tuple[Symbol, ...] = ()) -> int:

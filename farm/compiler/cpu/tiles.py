@@ -26,11 +26,10 @@ from farm.compiler.codegen.memory import Memory
 from farm.compiler.codegen.shuffles import folded, transposed
 from farm.compiler.cpu import prefetch
 from farm.compiler.cpu.schedule import Tiling
-from farm.compiler.loops.lower import APPROXIMATED
 from farm.compiler.loops.reuse import broadcast_loads
 from farm.compiler.loops.stage import Stage
 from farm.compiler.loops.strides import slope
-from farm.compiler.loops.terms import Apply, Dot, Load, Reduce, Store, extent, subterms, unproved
+from farm.compiler.loops.terms import Dot, Load, Reduce, Store, extent, unproved
 from farm.ir import Dim, Expr, Symbol
 from farm.ir.dims import ceil_divide, substitute
 
@@ -50,7 +49,7 @@ class StageEmitter(Evaluator):
         self._lane = memory.lane(tiling.lanes)
         self._next_panels = prefetch.next_panels(stage, tiling)
         self._epilogue = prefetch.epilogue(stage, tiling)
-        self._rolled = _rolled_axis(stage, tiling)
+        self._rolled = next((x for x in stage.axes if tiling.rolled and x.name == tiling.order[-1]), None)
 
     def emit(self, spans: Mapping[Symbol, Span], failed: Value) -> Value:
         """Run the stage over these parts of its axes. Returns `failed`, or-ed with any bad index."""
@@ -233,11 +232,3 @@ class StageEmitter(Evaluator):
                 rows = [self._compute(load, points[0] | Point(at)) for at in swapped]
                 for point, column in zip(points, transposed(rows), strict=True):
                     self._known[self._key(load, point)] = column
-
-
-def _rolled_axis(stage: Stage, tiling: Tiling) -> Symbol | None:
-    """The axis of a tile's rows, if the epilogue is too long to unroll along it."""
-    after = set(stage.terms).difference(subterms(stage.reduces))
-    if len(stage.reduces) != 1 or not any(isinstance(t, Apply) and t.op in APPROXIMATED for t in after):
-        return None
-    return next((along for along in stage.axes if along.name == tiling.order[-1] != tiling.vector), None)
