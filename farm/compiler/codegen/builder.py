@@ -256,6 +256,16 @@ class Function:
             self.effect(f"store {item}, {place}")
         return pointer
 
+    def on_stack(self, x: Value) -> Value:
+        """The address of a copy of `x`, which is made once, where `x` is."""
+        entry, key = self._regions[0], f"on stack {x}"
+        if key not in x.region.known:
+            name = self._append(entry, None, 1, f"alloca {x.type}, align 16").text
+            entry.lines.insert(0, entry.lines.pop())
+            x.region.lines.append(f"store {x}, ptr {name}, align 16")
+            x.region.known[key] = Value(self, x.region, name, None, 1)
+        return x.region.known[key]
+
     def item(self, array: Value, index: Value, like: Value) -> Value:
         place = self.here(None, f"getelementptr {like.type}, {array}, {index}")
         return self.here(like.element, f"load {like.type}, {place}", like.lanes)

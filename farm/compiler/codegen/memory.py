@@ -13,8 +13,9 @@ from farm.compiler.loops.terms import Buffer, Guard
 from farm.ir import Dim, DType, Symbol
 from farm.ir.dims import minimum, substitute, terms_of
 
-ZEROS = "@zeros = private unnamed_addr constant [128 x i8] zeroinitializer, align 64"
-NEIGHBOURS = 8  # elements; twice as many fit in the zeros
+FILL_BYTES = 128  # what a load reads in place of its buffer, where its guard fails
+ZEROS = f"@zeros = private unnamed_addr constant [{FILL_BYTES} x i8] zeroinitializer, align 64"
+NEIGHBOURS = 8  # elements; twice as many fit in the fill
 MAX_SPREAD = 3  # vectors that a shuffle picks one from; beyond that a gather is as quick
 
 
@@ -81,8 +82,10 @@ class Memory(Indices):
         pointer, lanes = self._located[place]
         return self.function.offset(pointer, stored_type(buffer.dtype), shift), lanes
 
-    def load(self, buffer: Buffer, offset: Dim, guard: Guard, tail: Guard) -> Value:
-        """An element's bits, or zeros where `guard` fails. `tail` tells which lanes exist at all."""
+    def load(
+        self, buffer: Buffer, offset: Dim, guard: Guard, tail: Guard, fill: Value | None = None
+    ) -> Value:
+        """An element's bits, or `fill` or zeros where `guard` fails. `tail` tells which lanes exist."""
         f, element = self.function, stored_type(buffer.dtype)
         if not guard and not tail and (pattern := self._pattern(buffer, offset)):
             start, places = pattern
@@ -91,20 +94,21 @@ class Memory(Indices):
             return near.shuffle(places) if count > 1 else near
         if apart := self._lanes_apart(offset, guard, tail):
             each = ([substitute(dim, at) for dim in (offset, *guard)] for at in apart)
-            return f.pack([self.load(buffer, first, tuple(rest), ()) for first, *rest in each])
+            return f.pack([self.load(buffer, first, tuple(rest), (), fill) for first, *rest in each])
         pointer, lanes = self._locate(buffer, offset)
         mask = self.holds(guard + tail if lanes > 1 else guard)
         if pointer.lanes == mask.lanes == 1:
             # Short vectors that are neighbours share the choice of an address.
             shift = terms_of(offset).get((), 0) % NEIGHBOURS if guard and not f.target.has_masks else 0
-            chosen = mask.select(self._locate(buffer, offset - shift)[0], f.named("@zeros", None))
+            other = f.on_stack(f.splat(fill, FILL_BYTES // element.size)) if fill else f.named("@zeros", None)
+            chosen = mask.select(self._locate(buffer, offset - shift)[0], other)
             return self._load_vector(buffer, f.offset(chosen, element, shift), lanes)
         if lanes == 1:
             pointer, lanes = f.splat(pointer, mask.lanes), mask.lanes
         kind, mask = "load" if pointer.lanes == 1 else "gather", f.splat(mask, lanes)
-        zeros = f.constant(0, element, lanes)
-        text = f"call {zeros.type} @llvm.masked.{kind}({pointer}, {mask}, {zeros})"
-        return f.read(buffer.memory, element, lanes, text, pointer, mask)
+        other = f.splat(fill or f.constant(0, element), lanes)
+        text = f"call {other.type} @llvm.masked.{kind}({pointer}, {mask}, {other})"
+        return f.read(buffer.memory, element, lanes, text, pointer, mask, other)
 
     def _load_vector(self, buffer: Buffer, pointer: Value, lanes: int, alignment: int = 1) -> Value:
         element = stored_type(buffer.dtype)

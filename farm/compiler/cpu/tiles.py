@@ -29,8 +29,18 @@ from farm.compiler.cpu.schedule import Tiling
 from farm.compiler.loops.reuse import broadcast_loads
 from farm.compiler.loops.stage import Stage
 from farm.compiler.loops.strides import slope
-from farm.compiler.loops.terms import Dot, Load, Reduce, Store, extent, unproved
-from farm.ir import Dim, Expr, Symbol
+from farm.compiler.loops.terms import (
+    Apply,
+    Dot,
+    Inside,
+    Load,
+    Reduce,
+    Store,
+    Term,
+    extent,
+    unproved,
+)
+from farm.ir import Dim, DType, Expr, Symbol
 from farm.ir.dims import ceil_divide, substitute
 
 # Where a polynomial's constants must stay in registers, an epilogue has room for only this many vectors.
@@ -130,6 +140,14 @@ class StageEmitter(Evaluator):
         else:
             self._store(self._stage.final_stores, points)
         return []
+
+    def _compute(self, term: Term, point: Point) -> Value:
+        if not (load := _padded_load(term)):
+            return super()._compute(term, point)
+        # The load chooses between two addresses. LLVM would make a branch of a choice between two vectors.
+        offset, *guard = (substitute(dim, point.at) for dim in load.dims)
+        fill = self._value(term.args[2], point)
+        return self._memory.load(load.buffer, offset, tuple(guard), point.tail, fill)
 
     def _store_by_row(self, row: Symbol, first: list[Point], points: list[Point]) -> None:
         """Emit the epilogue once, as a loop over the tile's rows that takes their sums from the stack."""
@@ -232,3 +250,13 @@ class StageEmitter(Evaluator):
                 rows = [self._compute(load, points[0] | Point(at)) for at in swapped]
                 for point, column in zip(points, transposed(rows), strict=True):
                     self._known[self._key(load, point)] = column
+
+
+def _padded_load(term: Term) -> Load | None:
+    """The load, if the term is that load where its guard holds and one plain number elsewhere."""
+    match term:
+        case Apply(op=ops.Select(), args=(Inside() as inside, Load(width=1) as load, fill)):
+            is_plain = load.dtype is load.buffer.dtype is not DType.BOOL
+            if is_plain and not fill.symbols and set(inside.dims) == set(load.guard):
+                return load
+    return None

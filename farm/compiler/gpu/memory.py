@@ -42,7 +42,10 @@ class DeviceMemory(Memory):
         indices = self.index(offset - first)
         return [(address(indices.shuffle([n])), element.size, 1) for n in range(indices.lanes)]
 
-    def load(self, buffer: Buffer, offset: Dim, guard: Guard, tail: Guard) -> Value:
+    def load(
+        self, buffer: Buffer, offset: Dim, guard: Guard, tail: Guard, fill: Value | None = None
+    ) -> Value:
+        assert fill is None, "a GPU selects the padding after the load"
         f, mask = self.function, self.holds(guard)
         zeros = f.named("addrspacecast (ptr addrspace(1) @zeros to ptr)", None)
         accesses = self._accesses(buffer, offset, whole=mask.lanes == 1)

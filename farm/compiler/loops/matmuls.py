@@ -105,7 +105,7 @@ class Prepared:
             a = ops.pad_axis_to(a, -1, 32 // bits)
             words = ops.Words(b.rank - 2, bits)(ops.pad_axis_to(b, -2, 32 // bits))
         sums = WordMatMul(dot, bits, b.dtype, is_unrolled)(a, self._copied(words) if is_reused else words)
-        if dot.is_signed and bits == 8:
+        if dot.is_signed and bits == 8:  # the lowering flips each weight's top bit, which takes 128 from it
             return sums + 128 * ops.ReduceSum((a.rank - 1,), True)(ops.cast(a, DType.INT32))
         return sums
 
