@@ -63,7 +63,10 @@ def _text(document: bytes, view: View, finding: Finding) -> str:
     # LLVM can abort its process, so it only gets code that a worker has already built.
     if view != "json" and finding.state not in ("cached", "failed verification"):
         problem = f"the farm's compiler has no artifact of {finding.kernel} for {finding.target}"
-        raise Unexplainable(problem, hint="submit its input, or name another target")
+        hint = "submit its input, or name another target"
+        if baseline := BUILDABLE[finding.target].baseline:
+            hint = f"only integer products have variants; any other kernel runs its code for {baseline}"
+        raise Unexplainable(problem, hint=hint)
     return render(
         document, view, BUILDABLE[finding.target], finding.served.schedule if finding.served else ""
     )

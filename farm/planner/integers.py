@@ -16,14 +16,15 @@ from dataclasses import replace
 from functools import partial
 
 from farm import ops
-from farm.ir import DType, Graph, Node, Pattern
-from farm.ir.dims import ceil_divide, product
+from farm.ir import Dim, DType, Graph, Node, Pattern
+from farm.ir.dims import at_most, ceil_divide, product
 from farm.planner.encodings import Encoded, find_encoding
 from farm.planner.names import named_after
 from farm.planner.packing import in_panels, in_words
 
 INT32 = DType.INT32
 EXACT_FLOAT_TERMS = 2**24 // 255**2  # products of centred bytes that float32 sums without rounding
+EXACT_INTEGER_TERMS = 2**31 // 255**2  # and that int32 sums without overflowing
 
 
 def use_integers(graph: Graph, constants: Container[Node]) -> Graph:
@@ -112,13 +113,21 @@ def _scaled(sums: Node, a: Node | None, b: Node | None) -> Node:
     return ops.cast(sums, wide) * (ops.cast(a, wide) * ops.cast(b, wide))
 
 
+def _may_overflow(weights: Encoded, depth: Dim) -> bool:
+    """Whether int32 could wrap, where the model sums floats. An op that is defined on integers wraps too."""
+    return weights.scale is not None and not at_most(depth, EXACT_INTEGER_TERMS)
+
+
 def _matmul(a: Encoded, b: Encoded, is_weight: bool) -> Node | None:
     across, down = a.values.rank - 1, b.values.rank - 2
     if across in a.varying_axes or down in b.varying_axes:
         return _in_blocks(a, b) if is_weight else None
     if max(*a.blocks[:across], b.blocks[-1], *b.blocks[:down]) > 1:
         return None
+    if _may_overflow(b, b.values.shape[down]):
+        return None
     columns = _sums(ops.Dequantize(INT32)(b.values, b.zero), (down,))
+    # The product reads the same padded copy.
     rows = _sums(ops.pad_axis_to(a.values, -1, 32 // b.bits) if is_weight else a.values, (across,))
     raw = _multiply(a.values, b.values, b.bits, is_weight)
     sums = raw - rows * ops.cast(b.zero, INT32) - ops.cast(a.zero, INT32) * columns
@@ -145,6 +154,8 @@ def _convolution(op: ops.Conv, x: Encoded, filters: Encoded, is_weight: bool) ->
     if x.varying_axes or not filters.varying_axes <= {0} or filters.blocks[0] > 1:
         return None
     count, *sizes, width = filters.values.shape
+    if _may_overflow(filters, product([*sizes, width])):
+        return None
     x_scale, scale = (f.scale and ops.reshape(f.scale, (f.scale.type.size,)) for f in (x, filters))
     if width == 1 and op.groups > 1:
         return _scaled(_depthwise(op, x, filters), x_scale, scale)

@@ -162,7 +162,12 @@ def _named_target(name: str, names: Collection[str]) -> Target:
         raise FarmError(f'the code is built for {", ".join(names)}, and not for "{name}"')
     target = VARIANTS.get(name) or target_named(name)
     if not target.is_gpu:
-        return best_target([name])
+        try:
+            return best_target([name])
+        except FarmError as error:
+            if len(names) > 1:
+                error.hint = "name no target, and the best one that this machine runs is taken"
+            raise
     from farm.runtime.cuda.device import device
 
     return device().best_target([target])

@@ -180,6 +180,11 @@ def target_named(name: str) -> Target:
         if not runnable_targets():
             raise FarmError(f"this machine runs none of the targets {', '.join(TARGETS)}")
         return runnable_targets()[0]
+    if name in VARIANTS:
+        baseline = VARIANTS[name].baseline
+        raise FarmError(
+            f'"{name}" is a variant, not a target', hint=f"name {baseline}, whose bundles hold it too"
+        )
     if name not in TARGETS:
         problem = f'unknown target "{name}"; the targets are host, {", ".join(TARGETS)}'
         raise FarmError(problem, hint=_hint_for(name))
@@ -189,8 +194,6 @@ def target_named(name: str) -> Target:
 def _hint_for(name: str) -> str | None:
     import difflib
 
-    if name in VARIANTS:
-        return f"a bundle for {VARIANTS[name].baseline} holds this variant too"
     if "," in name:
         return "give each target on its own, by repeating --target"
     for close in difflib.get_close_matches(name, ["host", *TARGETS], n=1):

@@ -14,6 +14,8 @@ QUANTISED = {
     "blocked": "b = DequantizeLinear<axis=0, block_size=16>(w, blocks)  y = MatMul(x, b)",
     "dynamic": """q, qs, qz = DynamicQuantizeLinear(x)  i = MatMulInteger(q, w, qz, wz)
         both = Mul(qs, ws)  f = Cast<to=1>(i)  y = Mul(f, both)""",
+    "constant scales": """both = Mul(s, ws)  q = QuantizeLinear(x, s, z)  i = MatMulInteger(q, w, z, wz)
+        f = Cast<to=1>(i)  y = Mul(f, both)""",
     "operator": """q = QuantizeLinear(x, s, z)  r = QLinearMatMul(q, s, z, w, ws, wz, ys, z)
         y = DequantizeLinear(r, ys, z)""",
     "convolution": """q = QuantizeLinear(x, s, z)  two = Constant<value_ints=[2]>()  image = Unsqueeze(q, two)
@@ -51,6 +53,27 @@ def test_quantised_models_match_onnx_runtime(kind):
 def test_a_requantised_model_is_the_same_graph(kind):
     first, second = (encode(read(quantised(QUANTISED[kind], seed), {}).graph) for seed in (0, 1))
     assert first == second
+
+
+def test_zero_points_that_are_all_zero_are_the_same_as_none():
+    def kernels(zero):
+        proto = quantised(
+            QUANTISED["static"].replace("columns)", "columns, zeros)" if zero.size else "columns)"), 0
+        )
+        proto.graph.initializer.append(numpy_helper.from_array(zero, "zeros"))
+        return encode(read(proto, {}).graph)
+
+    assert kernels(np.zeros(24, np.int8)) == kernels(np.int8([])) != kernels(np.arange(24, dtype=np.int8))
+
+
+def test_a_qdq_sum_that_is_too_long_for_int32_does_not_wrap():
+    proto = model(
+        """(uint8[1,40000] x) => (float[] y) { s = Constant<value_float=0.5>()
+            a = DequantizeLinear(x, s)  b = DequantizeLinear(w, s)  y = MatMul(a, b) }"""
+    )
+    full = np.full((1, 40000), 255, np.uint8)
+    proto.graph.initializer.append(numpy_helper.from_array(full.T, "w"))
+    np.testing.assert_allclose(farm.compile(proto).run({"x": full})["y"], 40000 * 127.5**2, rtol=1e-3)
 
 
 def test_float16_arithmetic_rounds_at_every_op():

@@ -211,6 +211,8 @@ CASES = [
     single("DynamicQuantizeMatMul", X, integers(12, 7), scales()),
     single("MatMulIntegerToFloat", BYTES, int8(12, 7), scales(), scales(7), integers(), int8(7), floats(7)),
     single("MatMulIntegerToFloat", BYTES, integers(12, 7), scales(1), scales()),
+    single("MatMulIntegerToFloat", BYTES, integers(12, 7), scales(), scales(1, 7)),
+    single("MatMulIntegerToFloat", BYTES, integers(12, 7), given(scales, "b", "s", 1), scales(7)),
     single(
         "QGemm",
         given(integers, "s", 12),
@@ -264,6 +266,10 @@ QUANTISING = [
         for op, more in (
             ("QLinearGlobalAveragePool", {}),
             ("QLinearAveragePool", {"kernel_shape": [3, 2], "pads": [1, 0, 1, 1], "strides": [2, 1]}),
+            (
+                "QLinearAveragePool",
+                {"kernel_shape": [2, 3], "strides": [2, 2], "ceil_mode": 1, "count_include_pad": 1},
+            ),
         )
     ),
     single(
@@ -322,7 +328,10 @@ WIDE, PACKED = given(floats, "s", 32), integers(5, 2, 8)
     [
         (single("MatMulNBits", WIDE, PACKED, scales(5, 2), bits=3, **BLOCKS), '"bits" is 3'),
         (single("MatMulNBits", WIDE, PACKED, scales(5, 2), K=32, N=5, block_size=24), '"block_size" is 24'),
-        (single("MatMulNBits", WIDE, PACKED, scales(5, 2), K=32, N=5, block_size=32), '"B" is a uint8'),
+        (
+            single("MatMulNBits", WIDE, PACKED, scales(5, 2), K=32, N=5, block_size=32),
+            "bits=4 and block_size=32, is a uint8",
+        ),
         (single("MatMulNBits", WIDE, int8(5, 2, 8), scales(5, 2), **BLOCKS), '"B" must be packed in uint8'),
         (single("MatMulNBits", WIDE, PACKED, scales(2, 5), **BLOCKS), r'"scales" .* shape \[5, 2\]'),
         (single("MatMulNBits", WIDE, PACKED, int32(5, 2), **BLOCKS), "floats of one type"),
@@ -336,7 +345,7 @@ WIDE, PACKED = given(floats, "s", 32), integers(5, 2, 8)
         (single("QLinearAdd", BYTES, *pair(np.int8), BYTES, *pair(), *pair()), "the zero point is int8"),
         (single("QLinearSigmoid", BYTES, *pair(), int32(), integers()), "a scale must be a float"),
         (single("QLinearConcat", *pair(), BYTES, scales(), axis=0), "a zero point after each"),
-        (single("DynamicQuantizeMatMul", X, int8(12, 7), scales(12)), "one number or 7"),
+        (single("DynamicQuantizeMatMul", X, int8(12, 7), scales(12)), "does not suit"),
         (single("QAttention", BYTES, int8(12, 36), floats(36), scales(), scales(12), num_heads=3), "or 36"),
         (lstm(1, (1, 4)), "one number or 16"),
         (single("Attention", X, *QKV, num_heads=5), "do not divide into 5"),
@@ -380,9 +389,9 @@ def test_no_scale_or_zero_point_is_part_of_a_graph():
         other = onnx.ModelProto.FromString(proto.SerializeToString())
         for tensor in other.graph.initializer:
             array = numpy_helper.to_array(tensor)
-            tensor.CopyFrom(
-                numpy_helper.from_array(np.full_like(array, array.dtype.kind == "f"), tensor.name)
-            )
+            is_asymmetric = array.dtype.kind == "i" and array.size > 1 and array.any()  # and must stay so
+            fill = array.dtype.kind == "f" or is_asymmetric
+            tensor.CopyFrom(numpy_helper.from_array(np.full_like(array, fill), tensor.name))
         assert document.encode(read(other, {}).graph) == document.encode(read(proto, {}).graph)
 
 

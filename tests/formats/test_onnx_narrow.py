@@ -128,15 +128,18 @@ IMAGE, FILTERS, PAIR = given(integers, 1, 2, 5, 5), int8(3, 2, 1, 1), (scales(),
     [
         (
             standard("DequantizeLinear", narrow("int4", 4, 8), scales(4, 3), block_size=4),
-            "blocks of 4 along axis 1",
+            "does not suit blocks of 4 on axis 1",
         ),
         (
             standard("DequantizeLinear", narrow("int4", 4, 8), scales(4, 2), block_size=-4),
             "must not be negative",
         ),
-        (standard("DequantizeLinear", narrow("int4", 4, 8), scales(4)), "axis 1 cannot be scaled"),
+        (
+            standard("DequantizeLinear", narrow("int4", 4, 8), scales(4)),
+            r"the scale is a float32\[4\], but with no block_size",
+        ),
         (standard("DequantizeLinear", narrow("int4", 4, 8), scales(), int8()), "is int8, but .* are int4"),
-        (standard("DequantizeLinear", int8(4, 8), int32()), "cannot give int32"),
+        (standard("DequantizeLinear", int8(4, 8), int32()), "a scale must be a float"),
         (standard("QuantizeLinear", floats(4), scales(), int8(), output_dtype=TensorProto.INT4), "are int4"),
         (standard("ConvInteger", IMAGE, FILTERS, integers(), int8(2)), "one number or 3"),
         (
@@ -146,7 +149,7 @@ IMAGE, FILTERS, PAIR = given(integers, 1, 2, 5, 5), int8(3, 2, 1, 1), (scales(),
         (standard("QLinearConv", IMAGE, *PAIR, FILTERS, int32(3), int8(3), *PAIR), "must be a float"),
         (
             standard("QLinearMatMul", integers(1, 4), scales(4), integers(), integers(4, 2), *PAIR, *PAIR),
-            "do not broadcast",
+            "does not suit",
         ),
     ],
 )

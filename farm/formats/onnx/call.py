@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, helper
@@ -30,7 +30,6 @@ class Attempt:
     storage: Storage
     assume_slices_fit: bool  # take a slice not to pass the end of its axis, and check that at run time
     exact: bool  # change no result by more than the order of sums does
-    dynamic_scales: set[Node] = field(default_factory=set)  # the scales that DynamicQuantizeLinear computes
 
     def constant(self, tensor: TensorProto, name: str, span: range | None = None) -> Node:
         stored = self.builder.constant(*self.storage.open(tensor, span), name)

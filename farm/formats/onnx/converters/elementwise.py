@@ -11,6 +11,7 @@ from farm.errors import FarmError
 from farm.formats.constraints import broadcastable
 from farm.formats.converters import Converters
 from farm.formats.onnx.call import Call, Table
+from farm.formats.onnx.converters.quantisation import factor_of
 from farm.formats.onnx.converters.reductions import log_sum_exp
 from farm.formats.onnx.narrow import bits_of, refuse_narrow
 from farm.formats.onnx.tensors import dtype_of
@@ -57,8 +58,8 @@ def binary(call: Call, a: Node, b: Node) -> Node:
 @CONVERTERS.add(*_ARITHMETIC)
 def arithmetic(call: Call, a: Node, b: Node) -> Node:
     """The casts round a 16-bit result as the model declares, whatever it is fused with."""
-    if not call.attempt.dynamic_scales.isdisjoint((a, b)):  # the other operand is a quantisation scale too
-        a, b = map(call.builder.as_weight, (a, b))
+    if call.node.op_type == "Mul":
+        a, b = factor_of(call, b, a), factor_of(call, a, b)
     dtype = ops.common_dtype((a.type, b.type))
     return ops.cast(_ARITHMETIC[call.node.op_type](*map(ops.widen, broadcastable(a, b))), dtype)
 

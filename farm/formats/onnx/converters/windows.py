@@ -79,7 +79,7 @@ def _centred(call: Call, x: Node, filters: Node, x_zero: Node | None, filter_zer
         filter_zero and per_column(call, filter_zero, product(filters.shape[:1])),
     )
     return [
-        centred(y, zero and ops.reshape(zero, (zero.type.size, *[1] * (y.rank - 1))))
+        centred(call, y, zero and ops.reshape(zero, (zero.type.size, *[1] * (y.rank - 1))))
         for y, zero in zip((x, filters), zeros, strict=True)
     ]
 
@@ -164,10 +164,16 @@ def _window_sums(x: Node, windows: Sequence[ops.Window]) -> Node:
 
 @CONVERTERS.add("AveragePool")
 def average_pool(call: Call, x: Node) -> Node:
+    return averages(call, x, pads_overhang=False)
+
+
+def averages(call: Call, x: Node, *, pads_overhang: bool) -> Node:
+    """With `pads_overhang`, the extra padding of `ceil_mode` counts like any other."""
     stated, windows = _pool_windows(call, x)
+    stated = windows if pads_overhang else stated
     sums = _window_sums(ops.widen(x), windows)
     counted, rest = list(x.shape[2:]), list(windows)
-    if call.integer("count_include_pad", 0):  # the extra padding of ceil_mode is still not counted
+    if call.integer("count_include_pad", 0):
         for n, window in enumerate(windows):
             added = maximum(window.after - stated[n].after, 0)
             if added and window.dilation > 1:

@@ -58,6 +58,8 @@ def _visible(mask: Node, batch: Dim, length: Dim, total: Dim) -> Node:
     """The keys that a mask leaves, in a shape that broadcasts to the scores."""
     if mask.dtype not in ops.INTEGERS:
         raise FarmError(f"the mask must hold integers, not {mask.dtype}")
+    if mask.shape[1:] == (1,):
+        mask = ops.broadcast(mask, (mask.shape[0], total))
     if mask.rank in (2, 3):
         shape = (batch, total) if mask.rank == 2 else (batch, length, total)
         ops.check_shape(mask.type, shape, f"the mask is a {mask.type}, and must have the shape {list(shape)}")

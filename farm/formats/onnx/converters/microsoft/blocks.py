@@ -10,9 +10,7 @@ from farm.formats.converters import Converters
 from farm.formats.onnx.call import Call, Table
 from farm.formats.onnx.converters.layers import matmul
 from farm.formats.onnx.converters.microsoft.fused import biased
-from farm.formats.onnx.converters.quantisation import (
-    check_scale,
-)
+from farm.formats.onnx.converters.quantisation import check_scale
 from farm.formats.onnx.narrow import bits_of, check_bits
 from farm.ir import Dim, DType, Node
 from farm.ir.dims import ceil_divide
@@ -34,14 +32,14 @@ def _format(call: Call, default_block: int | None) -> tuple[int, int]:
 def _shaped(name: str, x: Node, *shape: Dim) -> Node:
     """The operand in this shape. Older quantisers wrote it flat."""
     if x.shape not in (shape, (x.type.with_shape(shape).size,)):
-        raise FarmError(f'"{name}" is a {x.type}, and must have the shape {list(shape)}')
+        raise FarmError(f"{name} is a {x.type}, and must have the shape {list(shape)}")
     return ops.reshape(x, shape)
 
 
 def _unpacked(name: str, x: Node, bits: int, shape: Sequence[Dim]) -> Node:
     """The integers that are packed along the last axis, where each row is padded to a whole byte."""
     if x.dtype is not DType.UINT8 or bits_of(x):
-        raise FarmError(f'"{name}" must be packed in uint8')
+        raise FarmError(f"{name} must be packed in uint8")
     x = _shaped(name, x, *shape[:-1], ceil_divide(shape[-1] * bits, 8))
     return ops.crop(ops.Fields(x.rank - 1, bits, DType.UINT8)(x), shape)
 
@@ -67,20 +65,25 @@ def matmul_in_blocks(
     if not a.dtype.is_float or scale.dtype is not a.dtype:
         raise FarmError(f"A and the scales must be floats of one type, not {a.dtype} and {scale.dtype}")
     count = ceil_divide(depth, block)
-    rows = ops.reshape(
-        _shaped("B", b, columns, count, block * bits // 8), (columns, count * block * bits // 8)
+    equate((a.shape or (1,))[-1], depth, "the inner dimensions of A and of K differ")
+    rows = _shaped(
+        f"B, for K={depth}, N={columns}, bits={bits} and block_size={block},",
+        b,
+        columns,
+        count,
+        block * bits // 8,
     )
-    values = ops.crop(_unpacked("B", rows, bits, (columns, count * block)), (columns, depth))
+    rows = ops.reshape(rows, (columns, count * block * bits // 8))
+    values = ops.crop(_unpacked('"B"', rows, bits, (columns, count * block)), (columns, depth))
     if zero is None:
         zero = ops.constant(1 << (bits - 1), DType.UINT8)
     elif zero.dtype.is_float:
-        zero = _shaped("zero_points", zero, columns, count)
+        zero = _shaped('"zero_points"', zero, columns, count)
     else:
-        zero = _unpacked("zero_points", zero, bits, (columns, count))
+        zero = _unpacked('"zero_points"', zero, bits, (columns, count))
     x = ops.widen(a)
-    weights = ops.Dequantize(x.dtype, (1, block))(values, zero, _shaped("scales", scale, columns, count))
-    if level == 4 and x.rank and not zero.dtype.is_float:  # ONNX Runtime too has no int8 route for those
-        equate(x.shape[-1], depth, "the inner dimensions differ")
+    weights = ops.Dequantize(x.dtype, (1, block))(values, zero, _shaped('"scales"', scale, columns, count))
+    if level == 4 and not zero.dtype.is_float:  # ONNX Runtime too has no int8 route for those
         x = ops.round_in_blocks(x, block)
     return ops.cast(biased(matmul(call, x, ops.swap_last_axes(weights)), bias and ops.widen(bias)), a.dtype)
 
@@ -93,17 +96,17 @@ def gather_in_blocks(call: Call, data: Node, indices: Node, scale: Node, zero: N
     blocked = ops.axis_of(call.integer("quantize_axis", 1), data.rank)
     is_packed = not bits_of(data)  # in uint8, and not of a narrow type
     if is_packed:
-        data = _unpacked("data", data, bits, (*data.shape[:-1], data.shape[-1] * 8 // bits))
+        data = _unpacked('"data"', data, bits, (*data.shape[:-1], data.shape[-1] * 8 // bits))
     elif call.has("bits") and bits != bits_of(data):
         raise FarmError(f'"bits" is {bits}, but the data has {bits_of(data)}')
     blocks = [block if n == blocked else 1 for n in range(data.rank)]
     counts = tuple(map(ceil_divide, data.shape, blocks))
-    scale = _shaped("scales", check_scale(scale), *counts)
+    scale = _shaped('"scales"', check_scale(scale), *counts)
     if zero:
         zero = (
-            _unpacked("zero_points", zero, bits, counts)
+            _unpacked('"zero_points"', zero, bits, counts)
             if is_packed
-            else _shaped("zero_points", zero, *counts)
+            else _shaped('"zero_points"', zero, *counts)
         )
         check_bits(zero, data.dtype, bits_of(data))
 

@@ -15,6 +15,7 @@ from farm.formats.onnx.converters.quantisation import (
     one_number,
     per_column,
     quantise_dynamically,
+    scale_for,
 )
 from farm.formats.onnx.converters.recurrent import Product, layer
 from farm.ir import Node
@@ -31,19 +32,18 @@ def _by_column(call: Call, factor: Node, b: Node) -> Node:
 
 
 def _sums(call: Call, a: Node, a_zero: Node | None, b: Node, b_zero: Node | None) -> Node:
-    left = centred(a, a_zero and one_number(call, a_zero))
-    return matmul(call, left, centred(b, b_zero and _by_column(call, b_zero, b)))
+    left = centred(call, a, a_zero and one_number(call, a_zero))
+    return matmul(call, left, centred(call, b, b_zero and _by_column(call, b_zero, b)))
 
 
 def scaled_product(
     call: Call, a: Node, b: Node, a_scale: Node, b_scale: Node, a_zero: Node | None, b_zero: Node | None
 ) -> Node:
     """Spelt as `quantize_dynamic` spells it in standard ops."""
-    a_scale, b_scale = (ops.widen(call.builder.as_weight(check_scale(x))) for x in (a_scale, b_scale))
-    if a_scale.type.size != 1 and b_scale.type.size == 1:  # the optimiser may swap the two
-        a_scale, b_scale = b_scale, a_scale
-    scale = one_number(call, a_scale) * _by_column(call, b_scale, b)
-    return ops.cast(_sums(call, a, a_zero, b, b_zero), scale.dtype) * scale
+    sums = _sums(call, a, a_zero, b, b_zero)
+
+    scale = scale_for(call, sums, a_scale) * scale_for(call, sums, b_scale)
+    return ops.cast(sums, scale.dtype) * scale
 
 
 def dynamic_product(call: Call, a: Node, b: Node, b_scale: Node, b_zero: Node | None) -> Node:

@@ -18,7 +18,7 @@ from farm.formats.onnx.converters.quantisation import (
     quantise,
     zero_point,
 )
-from farm.formats.onnx.converters.windows import average_pool, global_pool
+from farm.formats.onnx.converters.windows import averages, global_pool
 from farm.ir import DType, Node
 
 CONVERTERS: Table = Converters()
@@ -60,7 +60,7 @@ _UNARY: dict[str, tuple[Callable[[Call, Node], Node], str]] = {
     "QLinearSoftmax": (_softmax, "axis opset"),
     "QLinearGlobalAveragePool": (partial(_pooled, global_pool), "channels_last"),
     "QLinearAveragePool": (
-        partial(_pooled, average_pool),
+        partial(_pooled, partial(averages, pads_overhang=True)),
         "channels_last auto_pad ceil_mode count_include_pad kernel_shape pads strides",
     ),
 }
