@@ -312,11 +312,12 @@ class _Builder:
         return ops.MatMul()(*(ops.Dequantize(DType.INT32)(y, self.parameter(y.dtype, ())) for y in operands))
 
     def byte_conv(self, x):
-        if x.rank < 3 or not all(isinstance(size, int) and size > 2 for size in x.shape[1:]):
+        if x.rank < 3 or not isinstance(x.shape[-1], int):
             return None
         op = ops.ByteConv(*(tuple(self.random.randint(1, 2) for _ in x.shape[2:]) for _ in range(3)))
         matrix = self.operand(DType.UINT8, (math.prod(op.sizes) * x.shape[-1], self.size()))
-        return op(ops.cast(x, DType.INT8), matrix)
+        margin = (0, *(2 for _ in x.shape[2:]), 0)  # so that a window fits at any size
+        return op(ops.pad(ops.cast(x, DType.INT8), margin, margin), matrix)
 
     def fields(self, x):
         if not x.rank:

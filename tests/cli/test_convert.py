@@ -122,7 +122,8 @@ def test_the_files_of_random_graphs_give_the_reference_results(to):
         outputs = tuple(f"y{n}" for n in range(len(graph.outputs)))
         manifest, files = convert(formats.Source(graph, outputs, None, False, frozenset()), None, to, "s")
         if len(files) == len(manifest.scopes):
-            tensors = dict(zip(names, arrays, strict=True))
+            given = map(np.atleast_1d, arrays) if to == "akg" else arrays  # AKG's scalars have the shape [1]
+            tensors = dict(zip(names, given, strict=True))
             for piece in manifest.scopes:
                 tensors |= run(formats.read(json.loads(files[piece.file]), {}), tensors)
             results = [tensors[manifest.outputs[name]] for name in outputs]

@@ -89,7 +89,7 @@ def test_a_new_attribute_with_a_default_changes_no_key(monkeypatch):
     assert stored(MatMul()) == old
     assert document.encode(document.decode(old)[0]) == old
     new = stored(MatMul(saturates=True))
-    assert MatMul(True) in {node.op for node in document.decode(new)[0].nodes}
+    assert MatMul(saturates=True) in {node.op for node in document.decode(new)[0].nodes}
     monkeypatch.undo()
     with pytest.raises(FarmError, match=r"(?s)saturates.*upgrade"):
         document.decode(new)
