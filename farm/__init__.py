@@ -6,17 +6,19 @@ from typing import TYPE_CHECKING
 from farm.errors import FarmError
 
 __version__ = "0.1.0"
-__all__ = ["FarmError", "Program", "compile", "load"]
+__all__ = ["FarmError", "Program", "Session", "compile", "load"]
 
 if TYPE_CHECKING:
     from farm.client.api import compile
     from farm.runtime.program import Program, load
+    from farm.runtime.session import Session
 else:
     # Imported on first use, so that running a bundle never pays for the means to make one.
     _MODULES = {
         "compile": "farm.client.api",
         "load": "farm.runtime.program",
         "Program": "farm.runtime.program",
+        "Session": "farm.runtime.session",
     }
 
     def __getattr__(name: str) -> object:

@@ -291,8 +291,11 @@ class _Builder:
             return None
         length = self.random.choice(SIZES)
         keys, values = (self.operand(x.dtype, (*x.shape[:-2], length, n)) for n in (x.shape[-1], self.size()))
-        bias = [self.operand(x.dtype, (self.random.choice((1, x.shape[-2])), length))] * self.chance(0.5)
-        return ops.Attention(self.random.choice((1.0, 0.25)))(x, keys, values, *bias)
+        bias = self.chance(0.5) and self.operand(x.dtype, (self.random.choice((1, x.shape[-2])), length))
+        stop = self.chance(0.3) and ops.reshape(ops.Iota(x.shape[-2])(), (x.shape[-2], 1)) + 1
+        return ops.attend(
+            ops.Attention(self.random.choice((1.0, 0.25))), x, keys, values, bias=bias, stop=stop
+        )
 
     def pack(self, x):
         panels = ops.Pack(self.random.choice((2, ops.PANEL)))(x)

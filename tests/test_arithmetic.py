@@ -6,7 +6,7 @@ import pytest
 from onnx import numpy_helper
 
 import farm
-from farm.formats import read
+from farm.formats import Options, read
 from tests.formats.evaluation import assert_matches_onnx_runtime, model, random_inputs
 from tests.vision.test_layers import CASES, SIZES, fixed, layer
 
@@ -144,7 +144,7 @@ READ_OTHERWISE = ("ConvTranspose", "BatchNormalization", "exclude_outside")
 def test_layers_that_exact_reads_otherwise_match_onnx_runtime(case):
     proto, sizes = layer(*case), SIZES[0]
     for dims in (fixed(proto, sizes), {}):
-        source = read(proto, dims, exact=True)
+        source = read(proto, dims, Options(exact=True))
         assert_matches_onnx_runtime(source, proto, random_inputs(proto, **sizes), 1e-4)
 
 

@@ -45,6 +45,19 @@ ExactOption = Annotated[
     bool,
     typer.Option("--exact", help="Allow no rewrite that changes results by more than the order of sums."),
 ]
+OutputsOption = Annotated[
+    list[str] | None,
+    typer.Option("--outputs", metavar="NAME", help="Build only what this output needs. Repeatable."),
+]
+StateOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--state", metavar="IN=OUT", help="Keep these outputs as the next run's inputs. * matches any text."
+    ),
+]
+CacheOption = Annotated[
+    Literal["float16"] | None, typer.Option(help="Store the caches that grow with --state in this dtype.")
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 BatchArgument = Annotated[str, typer.Argument(metavar="BATCH", help="A batch's id.")]
 OneTarget = Annotated[
@@ -83,6 +96,9 @@ def submit(
         list[str] | None, typer.Option("--target", metavar="T", help="Build for T, not for host. Repeatable.")
     ] = None,
     dims: DimOption = None,
+    outputs: OutputsOption = None,
+    state: StateOption = None,
+    cache_dtype: CacheOption = None,
     exact: ExactOption = False,
     output: Annotated[
         Path | None,
@@ -104,6 +120,7 @@ def submit(
     as_json: JsonOption = False,
 ) -> None:
     """Compile models and kernels, building only what the cache lacks."""
+    from farm.cli.options import parse_options
     from farm.cli.submit import Submission
     from farm.cli.tuning import checked_budget, checked_cpu
 
@@ -114,7 +131,7 @@ def submit(
         inputs,
         targets or ["host"],
         dims or [],
-        exact,
+        parse_options(exact, outputs, state, cache_dtype),
         verify,
         checked_cpu(cpu),
         budget,
@@ -171,13 +188,25 @@ def fetch(
             metavar="[INPUT...]", readable=False, help="Take the weights from these, not the submitted files."
         ),
     ] = None,
+    outputs: OutputsOption = None,
+    state: StateOption = None,
+    cache_dtype: CacheOption = None,
     exact: ExactOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Write the bundles of a batch that has ended."""
     from farm.cli.batches import fetch
+    from farm.cli.options import parse_options
 
-    raise typer.Exit(fetch(batch, inputs or [], output, exact=exact, as_json=as_json))
+    raise typer.Exit(
+        fetch(
+            batch,
+            inputs or [],
+            output,
+            options=parse_options(exact, outputs, state, cache_dtype),
+            as_json=as_json,
+        )
+    )
 
 
 @app.command()
@@ -185,6 +214,9 @@ def lookup(
     subject: Annotated[str, typer.Argument(metavar="KEY|INPUT", help="A kernel's hash, or an input.")],
     target: OneTarget = None,
     dims: DimOption = None,
+    outputs: OutputsOption = None,
+    state: StateOption = None,
+    cache_dtype: CacheOption = None,
     exact: ExactOption = False,
     output: Annotated[
         Path | None,
@@ -195,10 +227,19 @@ def lookup(
 ) -> None:
     """Exit 0 if it is cached and 1 if not. Never builds."""
     from farm.cli.lookup import lookup
+    from farm.cli.options import parse_options
     from farm.cli.tuning import checked_cpu
 
     raise typer.Exit(
-        lookup(subject, _one(target), checked_cpu(cpu), dims or [], output, exact=exact, as_json=as_json)
+        lookup(
+            subject,
+            _one(target),
+            checked_cpu(cpu),
+            dims or [],
+            output,
+            options=parse_options(exact, outputs, state, cache_dtype),
+            as_json=as_json,
+        )
     )
 
 
@@ -215,6 +256,9 @@ def explain(
         list[str] | None,
         typer.Option("--dim", metavar="NAME=N|LOW:HIGH", help="Fix or bound a dimension. Repeatable."),
     ] = None,
+    outputs: OutputsOption = None,
+    state: StateOption = None,
+    cache_dtype: CacheOption = None,
     exact: ExactOption = False,
     cpu: CpuOption = None,
     show: Annotated[
@@ -225,10 +269,19 @@ def explain(
 ) -> None:
     """Show how an input is split and why its kernels miss, or what a kernel is. Never builds."""
     from farm.cli.explain import explain
+    from farm.cli.options import parse_options
     from farm.cli.tuning import checked_cpu
 
     explain(
-        subject, against, _one(target), checked_cpu(cpu), dims or [], show, svg, exact=exact, as_json=as_json
+        subject,
+        against,
+        _one(target),
+        checked_cpu(cpu),
+        dims or [],
+        show,
+        svg,
+        options=parse_options(exact, outputs, state, cache_dtype),
+        as_json=as_json,
     )
 
 
@@ -252,6 +305,9 @@ def run(
         list[str] | None,
         typer.Option("--dim", metavar="NAME=N|LOW:HIGH", help="Fix a dimension of an INPUT. Repeatable."),
     ] = None,
+    outputs: OutputsOption = None,
+    state: StateOption = None,
+    cache_dtype: CacheOption = None,
     exact: ExactOption = False,
     output: Annotated[
         Path | None, typer.Option("-o", "--output", metavar="OUT.npz", help="Write the outputs here.")
@@ -259,9 +315,17 @@ def run(
     profile: Annotated[bool, typer.Option("--profile", help="Run it again, and time each kernel.")] = False,
 ) -> None:
     """Run a program once, and list its outputs."""
+    from farm.cli.options import parse_options
     from farm.cli.run import run
 
-    run(subject, inputs or [], dims or [], output, profile, exact=exact)
+    run(
+        subject,
+        inputs or [],
+        dims or [],
+        output,
+        profile,
+        options=parse_options(exact, outputs, state, cache_dtype),
+    )
 
 
 @app.command()

@@ -14,6 +14,7 @@ from farm.cli.results import Ended, conclude, progress_bar
 from farm.client import saved_submissions, submission
 from farm.client.connection import connect
 from farm.errors import FarmError
+from farm.formats import Options
 from farm.protocol.messages import WORD_PATTERN, Progress
 
 
@@ -62,15 +63,13 @@ def cancel(batch: str) -> None:
     show(f"batch {batch} is cancelled" if state == "cancelled" else f"batch {batch} had ended: {state}")
 
 
-def fetch(batch: str, inputs: Sequence[Path], output: Path, *, exact: bool, as_json: bool) -> int:
+def fetch(batch: str, inputs: Sequence[Path], output: Path, *, options: Options, as_json: bool) -> int:
     start = time.perf_counter()
     with connect() as farm:
         progress = _ended(*farm.status(_checked(batch)))
         manifest, report = farm.manifest(batch), submission.final_report(farm, progress)
         variants, bundles = (
-            saved_submissions.supplied(inputs, manifest, exact=exact)
-            if inputs
-            else saved_submissions.read(batch, exact=exact)
+            saved_submissions.supplied(inputs, manifest, options) if inputs else saved_submissions.read(batch)
         )
         compiled = saved_submissions.match_by_graph(variants, manifest, report)
         artifacts = submission.collect(farm, batch, report, compiled)

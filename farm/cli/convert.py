@@ -23,7 +23,7 @@ def convert_file(input: Path, to: Format, dims: Sequence[str], folder: Path, *, 
     choices = parse_dims(dims)
     if os.path.isdir(input) or any(len(sizes) > 1 for sizes in choices.values()):
         raise UsageError("convert takes one file, and one size or range for each --dim")
-    (variant,) = read_variants([input], choices, exact=exact)
+    (variant,) = read_variants([input], choices, formats.Options(exact))
     if variant.error:
         raise variant.error
     assert variant.source is not None

@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from farm.cli.dims import parse_dims
+from farm.cli.options import first_flag
 from farm.cli.output import counted, show, show_error, show_json, spare_inputs, writing
 from farm.client.api import target_names
 from farm.client.connection import connect
 from farm.client.inputs import read_variants
 from farm.client.submission import download, look_up, match
 from farm.errors import UsageError
+from farm.formats import Options
 from farm.runtime.targets import VARIANTS
 
 
@@ -34,7 +36,7 @@ def lookup(
     dims: Sequence[str],
     output: Path | None,
     *,
-    exact: bool,
+    options: Options,
     as_json: bool,
 ) -> int:
     target = target_for(subject, target)
@@ -43,11 +45,11 @@ def lookup(
         if len(subject) != 64:
             problem = f'"{subject}" is no file, and a key has 64 hex digits, not {len(subject)}'
             raise UsageError(problem, hint="`farm explain` finds a key by its first digits")
-        if dims or exact:
-            raise UsageError(f"{'--dim' if dims else '--exact'} applies to an input, and not to a key")
+        if flag := "--dim" if dims else first_flag(options):
+            raise UsageError(f"{flag} applies to an input, and not to a key")
         answer, lines = _look_up_key(subject.lower(), target, cpu, output)
     else:
-        answer, lines = _look_up_input(Path(subject), target, cpu, dims, exact, output)
+        answer, lines = _look_up_input(Path(subject), target, cpu, dims, options, output)
     if as_json:
         show_json(answer)
     else:
@@ -73,9 +75,9 @@ def _look_up_key(kernel: str, target: str, cpu: str, output: Path | None) -> tup
 
 
 def _look_up_input(
-    path: Path, target: str, cpu: str, dims: Sequence[str], exact: bool, output: Path | None
+    path: Path, target: str, cpu: str, dims: Sequence[str], options: Options, output: Path | None
 ) -> tuple[dict[str, Any], list[str]]:
-    variants = read_variants([path], parse_dims(dims), exact=exact)
+    variants = read_variants([path], parse_dims(dims), options)
     if output and len(variants) > 1:
         raise UsageError(
             f"-o writes one bundle, and this is {len(variants)} graphs", hint="use farm submit -o"

@@ -13,8 +13,10 @@ import numpy as np
 
 import farm
 from farm.cli.dims import parse_dims
+from farm.cli.options import first_flag
 from farm.cli.output import show, show_table, spare_inputs, writing
 from farm.errors import FarmError, UsageError, located
+from farm.formats import Options
 from farm.ir import Array
 from farm.runtime.bundle import is_bundle
 from farm.runtime.profile import KernelProfile, TimedProgram
@@ -30,14 +32,14 @@ def run(
     output: Path | None,
     profile: bool,
     *,
-    exact: bool,
+    options: Options,
 ) -> None:
     spare_inputs(output, subject, *(option.partition("=")[2] for option in inputs))
     arrays = _read_arrays(inputs)
-    program = _program(subject, dims, exact)
+    program = _program(subject, dims, options)
     with located(source=str(subject)):
         kernels = TimedProgram(program).profile(arrays) if profile else []
-        results = program.run(arrays)
+        results = program.session().run(arrays)
     if output:
         _write_arrays(output, results)
     show_table([(name, f"{array.dtype}{list(array.shape)}") for name, array in results.items()])
@@ -60,17 +62,24 @@ def _show_profile(kernels: Sequence[KernelProfile]) -> None:
     show_table([["kernel", "calls", "ms", "share", "GFLOP/s", "GB/s", "nodes"], *map(row, [*kernels, whole])])
 
 
-def _program(path: Path, dims: Sequence[str], exact: bool) -> farm.Program:
+def _program(path: Path, dims: Sequence[str], options: Options) -> farm.Program:
     if is_bundle(path):
         if dims:
             raise UsageError("a bundle's dimensions were chosen when it was built: leave out --dim")
-        if exact:
-            raise UsageError("a bundle's arithmetic was chosen when it was built: leave out --exact")
+        if flag := first_flag(options):
+            raise UsageError(f"that choice was made when the bundle was built: leave out {flag}")
         return farm.load(path)
     choices = parse_dims(dims)
     if any(len(sizes) > 1 for sizes in choices.values()):
         raise UsageError("farm run takes one size or range for each --dim")
-    return farm.compile(path, dims={name: size for name, [size] in choices.items()}, exact=exact)
+    return farm.compile(
+        path,
+        dims={name: size for name, [size] in choices.items()},
+        outputs=options.outputs,
+        state=dict(options.state),
+        cache_dtype=options.cache_dtype,
+        exact=options.exact,
+    )
 
 
 def _read_arrays(options: Sequence[str]) -> dict[str, Array]:

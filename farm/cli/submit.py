@@ -15,6 +15,7 @@ from farm.client import saved_submissions, submission
 from farm.client.api import target_names
 from farm.client.connection import on_farm
 from farm.client.inputs import Variant, bundle_paths, read_variants
+from farm.formats import Options
 from farm.protocol.messages import Farm
 
 
@@ -23,7 +24,7 @@ class Submission:
     inputs: Sequence[Path]
     targets: Sequence[str]
     dims: Sequence[str]
-    exact: bool
+    options: Options
     verify: bool
     cpu: str
     tune_seconds: float
@@ -35,7 +36,7 @@ class Submission:
 
     @cached_property
     def _variants(self) -> list[Variant]:
-        return read_variants(self.inputs, self._choices, exact=self.exact)
+        return read_variants(self.inputs, self._choices, self.options)
 
     @cached_property
     def _bundles(self) -> list[Path]:

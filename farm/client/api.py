@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,7 +13,8 @@ from farm.client import submission
 from farm.client.connection import on_farm
 from farm.client.inputs import Variant, check_dim_names
 from farm.errors import FarmError, Unwritable, UsageError
-from farm.formats import Dims
+from farm.formats import Dims, Options
+from farm.ir import DType
 from farm.protocol.messages import Farm
 from farm.runtime.bundle import Bundle
 from farm.runtime.program import Program
@@ -29,6 +30,9 @@ def compile(
     *,
     dims: Dims | None = None,
     target: str | Sequence[str] = "host",
+    outputs: Sequence[str] | None = None,
+    state: Mapping[str, str] | None = None,
+    cache_dtype: str | None = None,
     exact: bool = False,
     verify: bool = False,
     threads: int | None = None,
@@ -38,12 +42,16 @@ def compile(
 
     `dims` gives a dimension a size or an inclusive range `(low, high)`; one left out stays dynamic.
     `target` may be several, for a program that will be saved and run on other machines.
+    `outputs` chooses among the outputs. What they do not need is neither built nor run.
+    `state` pairs inputs with the outputs that are their next values, for `Program.session`.
+    In both, `*` matches any text.
+    `cache_dtype` may be "float16", to halve the memory and the traffic of the caches that grow.
     `exact` turns off each rewrite that changes a result by more than the order of sums does.
     `verify` checks each kernel that has no verdict yet against the NumPy reference.
     `local_fallback` builds on this machine if the farm at FARM_URL is out of reach.
     """
     targets, threads, dims = target_names(target), thread_count(threads), _checked_dims(dims)
-    variant = Variant.read(_checked_input(input), dims, exact=exact)
+    variant = Variant.read(_checked_input(input), dims, checked_options(exact, outputs, state, cache_dtype))
     if variant.error:
         raise variant.error
     check_dim_names([variant], dims)
@@ -73,6 +81,22 @@ def target_names(targets: str | Sequence[str]) -> list[str]:
         return list(dict.fromkeys(target_named(str(name)).name for name in names))
     except FarmError as error:
         raise UsageError(**error.fields()) from None
+
+
+def checked_options(exact: object, outputs: object, state: object, cache_dtype: object) -> Options:
+    def are_names(names: Iterable[object]) -> bool:
+        return all(isinstance(name, str) for name in names)
+
+    if outputs is not None and not (isinstance(outputs, list | tuple) and outputs and are_names(outputs)):
+        raise UsageError(f"outputs must be a list of one or more names, not {outputs!r:.80}")
+    if state is not None and not (isinstance(state, Mapping) and are_names([*state, *state.values()])):
+        raise UsageError(
+            f"state must be a dict from patterns of inputs to patterns of outputs, not {state!r:.80}"
+        )
+    if cache_dtype not in (None, "float16"):
+        raise UsageError(f'a cache can be stored as "float16", and not as {cache_dtype!r:.80}')
+    chosen, pairs = None if outputs is None else tuple(outputs), tuple((state or {}).items())
+    return Options(bool(exact), chosen, pairs, DType.FLOAT16 if cache_dtype else None)
 
 
 def _checked_input(input: object) -> object:

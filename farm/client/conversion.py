@@ -19,9 +19,9 @@ from farm.formats.akg.raising import Names, raise_graph
 from farm.formats.tbe import writer as tbe_writer
 from farm.formats.tbe.document import Fusion
 from farm.formats.tbe.kernels import from_kernel, to_stored_kernel
-from farm.ir import Graph, document
+from farm.ir import Graph, Node, document
 from farm.ir.canonical import canonicalise
-from farm.ops import Constant
+from farm.ops import Attention, Constant, written_out
 from farm.ops.simplify import simplify
 from farm.planner.split import split
 from farm.workers.expanders import expand
@@ -68,7 +68,7 @@ def convert(
     source: Source, given: GraphKernel | Fusion | None, to: Format, stem: str
 ) -> tuple[Manifest, dict[str, str]]:
     """The manifest, and the text of each file that it names."""
-    graph = simplify(source.graph)
+    graph = simplify(source.graph.rewrite(_without_attention))
     names = Names()
     tensors = {node: names.fresh(node.name or "weight") for node in graph.parameters}
     if source.one_scope or graph.aliases:  # a manifest cannot order the readers and the writer of an input
@@ -106,6 +106,10 @@ def convert(
     inputs, weights = ([tensors[x] for x in nodes] for nodes in (graph.inputs, graph.weights))
     outputs = dict(zip(source.output_names, results, strict=True))
     return Manifest(1, to, len(pieces) > 1, inputs, weights, outputs, pieces), files
+
+
+def _without_attention(_: Node, node: Node) -> Node:
+    return written_out(node.op, *node.inputs).named(node.name) if isinstance(node.op, Attention) else node
 
 
 def _descriptions(scope: _Scope, to: Format) -> Iterator[Callable[[], GraphKernel | Fusion]]:

@@ -14,7 +14,7 @@ from urllib.parse import quote
 
 from farm import formats
 from farm.errors import FarmError, UsageError, contained, located
-from farm.formats import Dims, Source
+from farm.formats import DEFAULTS, Dims, Options, Source
 from farm.ir import Array
 from farm.ir.document import encode
 from farm.runtime.plan import Signature
@@ -30,7 +30,7 @@ class Variant:
     input: Any  # whatever `formats.read` takes
     dims: Dims
     error: FarmError | None = None
-    exact: bool = False
+    options: Options = DEFAULTS
     document: bytes = b""
     one_scope: bool = False
     signature: Signature = field(default_factory=lambda: Signature((), (), ()))
@@ -38,18 +38,20 @@ class Variant:
     source: Source | None = None  # it may hold the weights, so only a batch's last variant keeps it
 
     @classmethod
-    def read(cls, input: Any, dims: Dims, *, exact: bool = False) -> Variant:
-        variant = cls(input, dims, exact=bool(exact))
+    def read(cls, input: Any, dims: Dims, options: Options = DEFAULTS) -> Variant:
+        variant = cls(input, dims, options=options)
         try:
             with located(source=variant.path), contained():
-                variant.source = source = formats.read(input, dims, exact=exact)
+                variant.source = source = formats.read(input, dims, options)
                 variant.document = encode(source.graph, labels=True)
         except FarmError as error:
             # A new error, as the old one's traceback holds on to the whole model.
             return cls(input, dims, type(error)(**error.fields()))
         graph = source.graph
         symbols, inputs = (tuple(x.name for x in named) for named in (graph.symbols, graph.inputs))
-        variant.signature = Signature(symbols, inputs, source.output_names, source.complex_names)
+        variant.signature = Signature(
+            symbols, inputs, source.output_names, source.complex_names, source.unused_inputs, source.state
+        )
         variant.one_scope, variant.dim_names = source.one_scope, source.dim_names
         variant.dims = {name: size for name, size in dims.items() if name in source.dim_names}
         return variant
@@ -61,20 +63,24 @@ class Variant:
     def weight(self, index: int) -> Array:
         """A weight's value. The input is read again if `source` was set to None to free its memory."""
         if self.source is None:
-            source = formats.read(self.input, self.dims, exact=self.exact)
+            source = formats.read(self.input, self.dims, self.options)
             if encode(source.graph, labels=True) != self.document:
                 raise FarmError("the file changed while it was being compiled", hint="submit it again")
             self.source = source
         return self.source.weight(index)
 
 
-def read_variants(arguments: Sequence[Path], choices: DimChoices, *, exact: bool = False) -> list[Variant]:
-    variants = find_variants(arguments, choices, exact=exact)
+def read_variants(
+    arguments: Sequence[Path], choices: DimChoices, options: Options = DEFAULTS
+) -> list[Variant]:
+    variants = find_variants(arguments, choices, options)
     check_dim_names(variants, choices)
     return variants
 
 
-def find_variants(arguments: Sequence[Path], choices: DimChoices, *, exact: bool = False) -> list[Variant]:
+def find_variants(
+    arguments: Sequence[Path], choices: DimChoices, options: Options = DEFAULTS
+) -> list[Variant]:
     """The variants of these files and folders. An unreadable input is a variant with an error."""
     variants: list[Variant] = []
     found: dict[Path, list[Variant]] = {}
@@ -83,7 +89,7 @@ def find_variants(arguments: Sequence[Path], choices: DimChoices, *, exact: bool
         for path in formats.find_inputs(argument):
             if (key := _absolute(path)) not in found:
                 found[key] = []
-                for variant in _read_each(path, choices, exact):
+                for variant in _read_each(path, choices, options):
                     if path == argument or not isinstance(variant.error, formats.UnrelatedFile):
                         if variants:
                             variants[-1].source = None
@@ -96,7 +102,7 @@ def find_variants(arguments: Sequence[Path], choices: DimChoices, *, exact: bool
     return variants
 
 
-def _read_each(path: Path, choices: DimChoices, exact: bool) -> Iterator[Variant]:
+def _read_each(path: Path, choices: DimChoices, options: Options) -> Iterator[Variant]:
     """One variant for each combination of the dimensions that this input has, and each error once."""
     names: Collection[str] = choices
     seen: set[object] = set()
@@ -104,7 +110,7 @@ def _read_each(path: Path, choices: DimChoices, exact: bool) -> Iterator[Variant
         dims = {name: size for name, size in zip(choices, sizes, strict=True) if name in names}
         if tuple(dims.items()) in seen:
             continue
-        variant = Variant.read(path, dims, exact=exact)
+        variant = Variant.read(path, dims, options)
         if not variant.error:
             names = variant.dim_names
         if str(variant.error) not in seen or not variant.error:

@@ -21,6 +21,7 @@ from farm.client import folders
 from farm.client.inputs import Variant, bundle_paths, find_variants
 from farm.client.submission import Compiled
 from farm.errors import FarmError
+from farm.formats import DEFAULTS, Options
 from farm.home import home, write_whole
 from farm.ir.document import digest
 from farm.protocol.messages import Manifest, Outcome, Report
@@ -31,7 +32,7 @@ class _Input(msgspec.Struct):
     dims: dict[str, int | tuple[int, int]]
     digest: str
     bundle: bytes
-    exact: bool = False
+    options: Options = DEFAULTS
 
 
 class _SavedSubmission(msgspec.Struct):
@@ -42,7 +43,7 @@ class _SavedSubmission(msgspec.Struct):
 def write(batch: str, variants: Sequence[Variant], bundles: Sequence[Path]) -> None:
     file_digest = cache(_file_digest)
     inputs = [
-        _Input(bytes(x.input.absolute()), dict(x.dims), file_digest(x.input), bytes(bundle), x.exact)
+        _Input(bytes(x.input.absolute()), dict(x.dims), file_digest(x.input), bytes(bundle), x.options)
         for x, bundle in zip(variants, bundles, strict=True)
         if not x.error
     ]
@@ -52,7 +53,7 @@ def write(batch: str, variants: Sequence[Variant], bundles: Sequence[Path]) -> N
         folders.trim(_path(batch).parent, max_age=folders.SUBMISSION_SECONDS)
 
 
-def read(batch: str, *, exact: bool) -> tuple[list[Variant], list[Path]]:
+def read(batch: str) -> tuple[list[Variant], list[Path]]:
     """The variants that were submitted from this FARM_HOME, and their bundles' paths."""
     hint = f"name the files to take the weights from: farm fetch {batch} INPUT... -o DIR"
     try:
@@ -66,21 +67,23 @@ def read(batch: str, *, exact: bool) -> tuple[list[Variant], list[Path]]:
         if variants:
             variants[-1].source = None
         if each.digest and file_digest(path) == each.digest:
-            variants.append(Variant.read(path, each.dims, exact=exact or each.exact))
+            variants.append(Variant.read(path, each.dims, each.options))
         else:
             error = FarmError("it has changed or gone since it was submitted", source=str(path), hint=hint)
             variants.append(Variant(path, each.dims, error))
     return variants, [Path(os.fsdecode(each.bundle)) for each in inputs]
 
 
-def supplied(inputs: Sequence[Path], manifest: Manifest, *, exact: bool) -> tuple[list[Variant], list[Path]]:
+def supplied(
+    inputs: Sequence[Path], manifest: Manifest, options: Options
+) -> tuple[list[Variant], list[Path]]:
     """These files at the dimensions that the batch was built for, and their bundles' paths."""
     sizes: defaultdict[str, dict[int | tuple[int, int], None]] = defaultdict(dict)
     for entry in manifest.entries:
         for name, size in entry.dims.items():
             sizes[name][size] = None
     choices = {name: list(distinct) for name, distinct in sizes.items()}
-    variants = find_variants(inputs, choices, exact=exact)
+    variants = find_variants(inputs, choices, options)
     return variants, bundle_paths(inputs, variants, choices)
 
 
@@ -89,7 +92,7 @@ def match_by_graph(variants: Sequence[Variant], manifest: Manifest, report: Repo
     for entry, outcome in zip(manifest.entries, report.outcomes, strict=True):
         by_graph[entry.graph, entry.one_scope][entry.target] = outcome
     targets = dict.fromkeys(entry.target for entry in manifest.entries) or [manifest.host]
-    hint = "submit it, or give --exact if and only if the batch had it"
+    hint = "submit it, or give the --exact, --outputs, --state and --cache-dtype that the batch had"
     changed = FarmError("its graph is not one that the batch was built for", hint=hint)
 
     def outcomes(variant: Variant) -> dict[str, Outcome]:

@@ -89,7 +89,9 @@ class Compiled:
             finally:
                 self.variant.source = None
             targets = [*self.outcomes, *sorted({target for _, target in self._cpu_variants()})]
-            return Bundle(self.variant.signature, plan, weights, {x: code(plan.main, x) for x in targets})
+            signature = self.variant.signature
+            requires = ("state",) if signature.state else ()
+            return Bundle(signature, plan, weights, {x: code(plan.main, x) for x in targets}, requires)
 
 
 def submit(

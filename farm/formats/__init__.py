@@ -15,14 +15,27 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from farm.errors import FarmError, located
-from farm.formats.source import Dims, Source
+from farm.formats.selection import select_outputs
+from farm.formats.source import DEFAULTS, Dims, Options, Source
+from farm.formats.state import with_state
 from farm.ir.collector import uncollected
 
 if TYPE_CHECKING:
     from farm.formats.akg.document import GraphKernel
     from farm.formats.tbe.document import Fusion
 
-__all__ = ["READERS", "Dims", "Reader", "Source", "UnrelatedFile", "find_inputs", "read", "read_description"]
+__all__ = [
+    "DEFAULTS",
+    "READERS",
+    "Dims",
+    "Options",
+    "Reader",
+    "Source",
+    "UnrelatedFile",
+    "find_inputs",
+    "read",
+    "read_description",
+]
 
 MAX_JSON_BYTES = 256 << 20
 
@@ -31,7 +44,7 @@ MAX_JSON_BYTES = 256 << 20
 class Reader:
     """How to recognise a format without importing the module that reads it."""
 
-    module: str  # has `read(input, dims) -> Source`, and a `read_exact` too if `read` takes liberties
+    module: str  # has `read(input, dims) -> Source`, or else `read_with`, which takes `Options` too
     suffixes: tuple[str, ...]  # of the files to pick up in a folder; only their contents choose the reader
     magic: tuple[bytes, ...] = ()  # a file that starts with one of these is passed to `read` as a `Path`
     json_keys: tuple[str, ...] = ()  # a JSON object with one of these keys is passed as a `dict`
@@ -62,13 +75,19 @@ def find_inputs(path: Path) -> list[Path]:
 
 
 @uncollected()
-def read(input: object, dims: Dims, *, exact: bool = False) -> Source:
+def read(input: object, dims: Dims, options: Options = DEFAULTS) -> Source:
     """Read a `Path`, parsed JSON or a model in memory. Keys of `dims` that it does not have are ignored."""
     with located(source=str(input) if isinstance(input, Path) else None):
         module, content = _recognise(input)
-        reader = getattr(module, "read_exact", module.read) if exact else module.read
-        source: Source = reader(content, dims)
-        return replace(source, graph=replace(source.graph, exact=True)) if exact else source
+        source: Source = (
+            module.read_with(content, dims, options)
+            if hasattr(module, "read_with")
+            else module.read(content, dims)
+        )
+        if options == DEFAULTS:
+            return source
+        source = replace(source, graph=replace(source.graph, exact=options.exact))
+        return with_state(select_outputs(source, options), options)
 
 
 def read_description(path: Path) -> GraphKernel | Fusion | None:

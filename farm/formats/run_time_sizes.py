@@ -63,9 +63,9 @@ class RunTimeSizes:
         self.require(value, size, name)
         return size
 
-    def require(self, value: Node, dim: Dim, name: str) -> None:
+    def require(self, value: Node, dim: Dim, name: str, problem: str = "") -> None:
         """Have each run check that `value` equals `dim`, or define `dim` if it is a symbol with no value."""
-        self.effects.append(ops.Match(dim)(ops.cast(ops.reshape(value, ()), DType.INT64), name=name))
+        self.effects.append(ops.Match(dim, problem)(ops.cast(ops.reshape(value, ()), DType.INT64), name=name))
 
     def reshape(self, x: Node, shape: Sequence[Dim], name: str) -> Node:
         """Reshape `x`. If the numbers of elements cannot be proved equal, each run checks that they are."""

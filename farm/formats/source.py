@@ -6,10 +6,24 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from farm.ir import Array, Graph
+from farm.ir import Array, DType, Graph
+from farm.ir.state import State
 
 # A size or an inclusive range for each dimension. A key is its name, or its position, as in `input_ids.1`.
 Dims: TypeAlias = Mapping[str, int | tuple[int, int]]
+
+
+@dataclass(frozen=True)
+class Options:
+    """What a user asks of an input, besides its dimensions."""
+
+    exact: bool = False  # change no result by more than the order of sums does
+    outputs: tuple[str, ...] | None = None  # only these, and the state's
+    state: tuple[tuple[str, str], ...] = ()  # patterns of inputs, each with the pattern of their outputs
+    cache_dtype: DType | None = None  # what the caches that grow are stored as
+
+
+DEFAULTS = Options()
 
 
 def _no_weight(index: int) -> Array:
@@ -27,3 +41,5 @@ class Source:
     one_scope: bool = False  # a framework has already fused the graph, so the planner must not split it
     dim_names: frozenset[str] = frozenset()  # the keys of `Dims` that name a dimension of this graph
     complex_names: tuple[str, ...] = ()  # tensors that are complex64 to the user, and float32 pairs here
+    unused_inputs: tuple[str, ...] = ()  # those that the chosen outputs do not need, and the graph lacks
+    state: State | None = None

@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from operator import attrgetter
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 from farm.ir.lazy import cached_property
 
@@ -293,6 +293,17 @@ def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
     if isinstance(dim, int) or values.keys().isdisjoint(dim.symbols):
         return dim
     return dim.substitute(values)
+
+
+def evaluate(dim: Dim, values: Mapping[Symbol, int]) -> int:
+    """The size, given a value for each of its symbols. It is several times quicker than `substitute`."""
+    if isinstance(dim, int):
+        return dim
+    if isinstance(dim, Symbol):
+        return values[dim]
+    if isinstance(dim, Binary):
+        return cast(int, dim.apply(evaluate(dim.left, values), evaluate(dim.right, values)))
+    return sum(math.prod([evaluate(x, values) for x in atoms], start=c) for atoms, c in dim.terms.items())
 
 
 def typical(size: Dim) -> int:

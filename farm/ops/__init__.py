@@ -1,7 +1,9 @@
 """Every op, defined once. Use it as a namespace: `ops.Exp(x)`, `ops.Softmax(axes)(x)`."""
 
 from farm.ops.arithmetic import *
+from farm.ops.attention import *
 from farm.ops.build import *
+from farm.ops.caches import *
 from farm.ops.composites import *
 from farm.ops.contractions import *
 from farm.ops.control import *

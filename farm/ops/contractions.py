@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,7 +11,7 @@ from farm.ir import Alignment, Array, Dim, DType, Node, Op, Pattern, TensorType,
 from farm.ir.alignment import AxisMap, trailing
 from farm.ir.dims import product
 from farm.ir.types import equate
-from farm.ops.elementwise import FLOATS, NUMBERS, common_dtype
+from farm.ops.elementwise import NUMBERS, common_dtype
 
 BYTES = frozenset({DType.INT8, DType.UINT8})
 
@@ -36,7 +35,7 @@ def multiplies_bytes(node: Node) -> bool:
     return isinstance(node.op, Contraction) and node.op.multiplies_bytes
 
 
-def _batch_axes(x: TensorType, rank: int) -> AxisMap:
+def batch_axes(x: TensorType, rank: int) -> AxisMap:
     return trailing(x.rank - 2, rank - 2)
 
 
@@ -57,9 +56,7 @@ class MatMul(Contraction, pattern=Pattern.CONTRACTION):
     def align(self, operands: Sequence[TensorType]) -> Alignment:
         a, b = operands
         rank = max(a.rank, b.rank)
-        return Alignment(
-            ((*_batch_axes(a, rank), a.rank - 2, None), (*_batch_axes(b, rank), None, b.rank - 1))
-        )
+        return Alignment(((*batch_axes(a, rank), a.rank - 2, None), (*batch_axes(b, rank), None, b.rank - 1)))
 
     def products(self, operands: Sequence[TensorType]) -> Dim:
         return self.infer(*operands).size * operands[0].shape[-1]
@@ -117,41 +114,3 @@ def group_size(channels: Dim, groups: int) -> Dim:
     if groups < 1 or channels // groups * groups != channels:
         raise FarmError(f"{channels} channels do not divide into {groups} groups")
     return channels // groups
-
-
-class Attention(Contraction, pattern=Pattern.CONTRACTION):
-    """`Softmax(scale * queries @ keysᵀ + bias) @ values`, over the last two axes. The bias is optional."""
-
-    scale: float
-
-    def infer(
-        self, queries: TensorType, keys: TensorType, values: TensorType, bias: TensorType | None = None
-    ) -> TensorType:
-        common_dtype((queries, keys, values, bias or queries), FLOATS)
-        if not math.isfinite(self.scale):
-            raise FarmError(f"its scale is {self.scale}")
-        scores = self._scores(queries, keys)
-        if bias and broadcast_shapes(scores.shape, bias.shape) != scores.shape:
-            raise FarmError(f"the bias, {bias}, does not broadcast to the scores, {scores}")
-        return MatMul().infer(scores, values)
-
-    def align(self, operands: Sequence[TensorType]) -> Alignment:
-        queries, keys, values, *bias = operands
-        rank = max(x.rank for x in operands)
-        return Alignment(
-            (
-                (*_batch_axes(queries, rank), queries.rank - 2, None),
-                (*_batch_axes(keys, rank), None, None),
-                (*_batch_axes(values, rank), None, values.rank - 1),
-                *((*trailing(x.rank, rank)[:-1], None) for x in bias),
-            )
-        )
-
-    def products(self, operands: Sequence[TensorType]) -> Dim:
-        queries, keys, values, *_ = operands
-        scores = self._scores(queries, keys)
-        return scores.size * queries.shape[-1] + MatMul().products((scores, values))
-
-    @staticmethod
-    def _scores(queries: TensorType, keys: TensorType) -> TensorType:
-        return MatMul().infer(queries, keys.with_shape((*keys.shape[:-2], *keys.shape[:-3:-1])))

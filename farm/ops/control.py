@@ -22,6 +22,7 @@ class Match(Op, pattern=Pattern.CONTROL):
     """Declares that its operand is `dim`. It has no results."""
 
     dim: Dim
+    problem: str = ""  # the message if it is not, in which "{}" stands for the operand's value
 
     def infer(self, size: TensorType) -> TensorType:
         _check_index(size)

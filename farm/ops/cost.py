@@ -14,7 +14,8 @@ def flops(graph: Graph) -> Dim:
 
 def traffic(graph: Graph) -> Dim:
     """The bytes of the outputs, and of as much of each parameter as is read."""
-    return total([*(x.type.bytes for x in graph.outputs), *(_read(graph, x) for x in graph.parameters)])
+    written = (x.inputs[1] if isinstance(x.op, ops.UpdateSlice) else x for x in graph.outputs)
+    return total([*(x.type.bytes for x in written), *(_read(graph, x) for x in graph.parameters)])
 
 
 def _flops(node: Node) -> Dim:
@@ -23,7 +24,7 @@ def _flops(node: Node) -> Dim:
     match node.op.pattern:
         case Pattern.REDUCE:
             return node.inputs[0].type.size
-        case Pattern.ELEMENTWISE | Pattern.OPAQUE:
+        case Pattern.ELEMENTWISE | Pattern.OPAQUE if not isinstance(node.op, ops.UpdateSlice):
             return node.type.size
     return 0
 
@@ -32,4 +33,6 @@ def _read(graph: Graph, x: Node) -> Dim:
     match graph.readers[x]:
         case [Node(op=ops.Gather() | ops.Slice()) as part] if part.inputs[0] is x:
             return part.type.bytes
+        case [Node(op=ops.UpdateSlice()) as update] if update.inputs[0] is x:
+            return 0
     return x.type.bytes

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from farm import ops
-from farm.ir import Graph, Node, Op, Pattern
+from farm.ir import Dim, Graph, Node, Op, Pattern
 from farm.ir.dims import at_most
 
 # A rule gives a simpler equal of a node whose operands are already simple, or None if it does not apply.
@@ -67,6 +67,19 @@ def _slice_at_constant(node: Node) -> Node | None:
     return None
 
 
+def _take_piece(node: Node) -> Node | None:
+    """A slice that is exactly one operand of a concatenation is that operand."""
+    if not isinstance(node.op, ops.Slice) or not isinstance(joined := node.inputs[0].op, ops.Concat):
+        return None
+    start: Dim = 0
+    for piece in node.inputs[0].inputs:
+        starts = tuple(start if n == joined.axis else 0 for n in range(node.rank))
+        if node.op == ops.Slice(starts, (1,) * node.rank, piece.shape):
+            return piece
+        start += piece.shape[joined.axis]
+    return None
+
+
 def _broadcast_last(node: Node) -> Node | None:
     """Elementwise ops broadcast by themselves, and do less work before a broadcast than after it."""
     operands = tuple(map(_unbroadcast, node.inputs))
@@ -100,7 +113,7 @@ def _unbroadcast(node: Node) -> Node:
 RULES: dict[Pattern, tuple[Rule, ...]] = {
     Pattern.LEAF: (_fold_dim_value,),
     Pattern.ELEMENTWISE: (_drop_identity, _merge_pair, _broadcast_last, _fold_scalars),
-    Pattern.VIEW: (_drop_identity, _merge_pair, _prefer_plain_view),
+    Pattern.VIEW: (_drop_identity, _merge_pair, _prefer_plain_view, _take_piece),
     Pattern.MOVEMENT: (_drop_identity, _slice_at_constant),
 }
 

@@ -34,6 +34,6 @@ def names_in(scope: Graph) -> tuple[str, ...]:
     # Views and leaves do no work, and are repeated in every scope that reads them.
     nodes = [node for node in named if node.op.pattern not in (Pattern.VIEW, Pattern.LEAF)] or named
     # A run's errors come from indices, so the nodes that take them are named first.
-    nodes.sort(key=lambda node: not isinstance(node.op, ops.Gather | ops.Scatter))
+    nodes.sort(key=lambda node: not isinstance(node.op, ops.Gather | ops.Scatter | ops.UpdateSlice))
     parts = (node.name.parts if isinstance(node.name, Merged) else [node.name] for node in nodes)
     return tuple(dict.fromkeys(name for names in parts for name in names))

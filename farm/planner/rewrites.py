@@ -12,7 +12,7 @@ from dataclasses import replace
 from farm import ops
 from farm.ir import Graph, Node
 from farm.ops.simplify import simplify
-from farm.planner.attention import state_attention
+from farm.planner.attention import skip_hidden_keys, state_attention
 from farm.planner.convolutions import lower_convolutions
 from farm.planner.hoisting import constant_nodes, hoist_constants, wide_constants
 from farm.planner.integers import use_integers
@@ -29,6 +29,8 @@ def rewrite(graph: Graph) -> tuple[Graph, list[Node]]:
     """Takes a simplified graph. Gives what is left for each run, and the nodes that are its weights."""
     stated = state_convolutions(state_attention(graph, constant_nodes(graph)))
     graph = sink_transposes(narrow(graph if stated is graph else simplify(stated)))
+    if not graph.exact and (ranged := skip_hidden_keys(graph)) is not graph:
+        graph = simplify(ranged)
     if any(isinstance(node.op, ops.Dequantize) for node in graph.nodes):
         graph = simplify(use_integers(graph, constant_nodes(graph)))
     for each in () if graph.exact else (fold_requantisation, fold_scales, flush_subnormals):

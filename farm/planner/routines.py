@@ -206,9 +206,11 @@ class Writer:
         for declared, found in pairs:
             if (expected := substitute(declared, values)) != found:
                 limits.append((found, expected, expected))
+        names = (node.name,) if node.name else ()
+        problem = node.op.problem if isinstance(node.op, ops.Match) else ""
         for found, low, high in limits:
             most = None if high is None else self._dim(high)
-            self._emit(Require(self._dim(found), self._dim(low), most, (node.name,) if node.name else ()))
+            self._emit(Require(self._dim(found), self._dim(low), most, names, problem or msgspec.UNSET))
         if values:
             self._emit(Assign({self._numbered[s].name: self._dim(x) for s, x in values.items()}))
             self._known.update(values)

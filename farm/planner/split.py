@@ -15,13 +15,18 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from farm import ops
-from farm.ir import Graph, Node, Pattern, topological_order
+from farm.ir import Graph, Node, Op, Pattern, topological_order
+from farm.ir.dims import typical
 from farm.ir.subgraph import Subgraph
 from farm.planner.encodings import is_decoding
 from farm.planner.merging import merge_scopes
 from farm.planner.scopes import MAX_NODES, Boundary, Scope
 
 MAX_REPEATED_VIEWS = 16  # in a row
+MAX_REPEATED_STEPS, MIN_INFLATION = 24, 16  # of a formula that is repeated in place of being stored
+
+_SIMPLE: tuple[Op, ...] = (ops.Add, ops.Sub, ops.Mul, ops.Minimum, ops.Maximum, ops.Select())
+_SIMPLE += (ops.Equal, ops.Less, ops.LessEqual, ops.And, ops.Or, ops.Not)
 
 
 @dataclass
@@ -87,11 +92,23 @@ def _decoded_weights(graph: Graph) -> set[Node]:
     return found
 
 
+def _outer_products(graph: Graph) -> set[Node]:
+    """Simple formulas that are far larger than what they read, such as a causal mask of two ranges."""
+    found: dict[Node, tuple[int, int]] = {}  # the size of the largest tensor behind each, and its steps
+    for node in graph.nodes:
+        if node.op in _SIMPLE or isinstance(node.op, ops.Cast) or node.op.pattern is Pattern.VIEW:
+            behind = [found.get(x, (typical(x.type.size), 0)) for x in node.inputs]
+            size, steps = max(size for size, _ in behind), 1 + sum(steps for _, steps in behind)
+            if steps <= MAX_REPEATED_STEPS and typical(node.type.size) >= MIN_INFLATION * size:
+                found[node] = size, steps
+    return set(found)
+
+
 def _boundaries(graph: Graph, fuse: bool) -> dict[Node, Boundary]:
     epilogue_ends, long_views = _epilogue_ends(graph), _long_views(graph)
     controls = [node for node in graph.nodes if node.op.pattern is Pattern.CONTROL]
     controlled = {x for node in controls for x in (node, *node.inputs)}
-    weights = _decoded_weights(graph)
+    weights, outer_products = _decoded_weights(graph), _outer_products(graph)
     uses: dict[Node, _Use] = {}
 
     def boundary(node: Node) -> Boundary | None:
@@ -111,7 +128,7 @@ def _boundaries(graph: Graph, fuse: bool) -> dict[Node, Boundary]:
         ):
             return None  # reading the narrow tensor again is quicker than storing the wide one
         if use.scope is None:
-            return Boundary.SHARED
+            return None if node in outer_products and not use.through_dense else Boundary.SHARED
         if use.through_dense:
             return Boundary.DENSE_OPERAND
         if node in epilogue_ends and use.through_reduction:

@@ -92,8 +92,12 @@ class Workspace:
                     hint="build it again with farm submit",
                 )
             elif status != Stop.PAUSED:
-                error = self._unmet() if status == Stop.UNMET else status_error(status)
-                raise blaming(self._executable.assembly.origins[frame.counter], error)
+                origin = self._executable.assembly.origins[frame.counter]
+                raise (
+                    self._unmet(origin)
+                    if isinstance(origin, Require)
+                    else blaming(origin, status_error(status))
+                )
 
     def sizes(self, count: int) -> list[int]:
         """The values that the last run left the first `count` symbols with."""
@@ -126,14 +130,15 @@ class Workspace:
         self._blocks[address(block)] = block
         registers[place], registers[size] = address(block), block.size
 
-    def _unmet(self) -> FarmError:
+    def _unmet(self, limits: Require) -> FarmError:
         found, smaller, larger = self._operands()
-        return unmet(self._registers[found], self._registers[larger if found == smaller else smaller])
+        return unmet(limits, self._registers[found], self._registers[larger if found == smaller else smaller])
 
 
-def unmet(size: int, bound: int) -> FarmError:
+def unmet(limits: Require, size: int, bound: int) -> FarmError:
     side = "most" if size > bound else "least"
-    return FarmError(f"a size that the data gives is {size}, but must be at {side} {bound}")
+    problem = limits.problem or f"a size that the data gives is {{}}, but must be at {side} {bound}"
+    return blaming(limits, FarmError(problem.replace("{}", str(size))))
 
 
 def blaming(origin: Launch | Require, error: FarmError) -> FarmError:

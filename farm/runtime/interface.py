@@ -11,7 +11,8 @@ import numpy as np
 from farm.errors import FarmError
 from farm.ir import Array, Dim, Shape, Symbol
 from farm.ir.dim_text import dim_text, parse_dim
-from farm.ir.dims import as_multiple, substitute
+from farm.ir.dims import as_multiple, evaluate, substitute, symbols_of
+from farm.ir.state import State
 from farm.runtime.memory import address, copied, dense
 from farm.runtime.plan import Plan, Signature, Space, Tensor
 
@@ -53,15 +54,22 @@ class Interface:
             )
         }
         self._complex = set(signature.complex_names)
-        self.inputs = self._ports(signature.inputs, plan.inputs)
-        self.outputs = self._ports(signature.outputs, [result.tensor for result in plan.outputs])
+        inputs = self._ports(signature.inputs, plan.inputs)
+        outputs = self._ports(signature.outputs, [result.tensor for result in plan.outputs])
+        self.state = state = signature.state or State(0, ())
+        count = len(state.held) + state.replaced
+        first, last = len(inputs) - count - bool(state.growth), len(outputs) - count
+        self.inputs, self.outputs = inputs[:first], outputs[:last]
+        # Each state tensor that a run replaces, as an input and as an output; and those updated in place.
+        self.replaced = list(zip(inputs[first:], outputs[last : last + state.replaced], strict=False))
+        self.held = inputs[first + state.replaced : first + count]
         # For each output that is written over an input, that input's position.
         self.aliases = {
-            n: x.buffer.index for n, x in enumerate(plan.outputs) if x.buffer.space is Space.INPUT
+            n: x.buffer.index for n, x in enumerate(plan.outputs[:last]) if x.buffer.space is Space.INPUT
         }
         # For each output whose shape depends on data, the cell that a run leaves it in.
         self.cells = {n: x.buffer.index for n, x in enumerate(plan.outputs) if x.buffer.space is Space.CELL}
-        self._names = set(signature.inputs)
+        self._names, self._unused = {port.name for port in self.inputs}, signature.unused_inputs
         varying = [
             (position, axis, dim)
             for position, port in enumerate(self.inputs)
@@ -75,6 +83,9 @@ class Interface:
         self._dependent = [
             (n, axis, dim) for n, axis, dim in varying if (n, axis, 1) not in self._sources.values()
         ]
+        self.growth: tuple[Symbol, Symbol, Dim] | None = None  # the length, the spare rows, and those added
+        if state.growth:
+            self.growth = *symbols_of(inputs[-1].shape), parse_dim(state.growth.added, self.symbols)  # type: ignore[assignment]
 
     def _ports(self, names: Sequence[str], tensors: Sequence[Tensor]) -> list[Port]:
         ports = [
@@ -93,11 +104,15 @@ class Interface:
         """The caller's arrays by position, with their names, dtypes and fixed sizes checked."""
         if not isinstance(feeds, Mapping):
             raise FarmError(f"expected a dict of arrays by input name, not {type(feeds).__name__}")
-        if feeds.keys() != self._names:
+        if feeds.keys() != self._names and feeds.keys() - self._unused != self._names:
             problems = [f'missing input "{port.name}"' for port in self.inputs if port.name not in feeds]
-            problems += [f'unknown input "{name}"' for name in feeds if name not in self._names]
+            problems += [
+                f'unknown input "{name}"' for name in feeds if name not in (*self._names, *self._unused)
+            ]
             expected = ", ".join(f'"{port.name}"' for port in self.inputs) or "none"
-            raise FarmError("; ".join(problems), details=[f"the inputs are: {expected}"])
+            is_state = any(port.name in feeds for port in (*self.held, *(x for x, _ in self.replaced)))
+            hint = "leave the state out: the session has it" if is_state else None
+            raise FarmError("; ".join(problems), details=[f"the inputs are: {expected}"], hint=hint)
         arrays = []
         for port in self.inputs:
             array = feeds[port.name]
@@ -118,32 +133,57 @@ class Interface:
             raise _refusal(port, f"expected shape [{expected}], but got {list(array.shape)}")
         return array
 
-    def sizes(self, arrays: Sequence[Array]) -> Sizes:
-        """The value of each symbol, in order. Those that only the run can tell are 0."""
-        sizes = dict.fromkeys(self._named, 0)
-        for symbol, named in self._named.items():
-            if symbol not in self._sources:
-                continue
-            position, axis, factor = self._sources[symbol]
-            size = arrays[position].shape[axis]
+    def sizes(self, arrays: Sequence[Array], known: Mapping[Symbol, int]) -> Sizes:
+        """The value of each symbol, in order. A session's state gives the `known` ones.
+
+        Those that only the run can tell are 0.
+        """
+        sizes = dict.fromkeys(self._named, 0) | dict(known)
+        for symbol, (position, axis, factor) in self._sources.items():
+            size, port = arrays[position].shape[axis], self.inputs[position]
             sizes[symbol] = size // factor
-            if not symbol.low <= sizes[symbol] <= symbol.bounds[1]:
-                limits = f"{symbol.low} or more" if symbol.high is None else f"{symbol.low} to {symbol.high}"
-                raise _refusal(
-                    self.inputs[position], f"axis {axis} is {size}, but {named} was compiled for {limits}"
+            if known.get(symbol, sizes[symbol]) != sizes[symbol]:
+                problem = f"axis {axis} is {size}, but the session's {self._named[symbol]} is {known[symbol]}"
+                raise FarmError(
+                    problem, place=f'input "{port.name}"', hint="reset the session, or start another"
                 )
+            if not symbol.low <= sizes[symbol] <= symbol.bounds[1]:
+                raise _refusal(port, f"axis {axis} is {size}, but {self.limits(symbol)}")
         for position, axis, dim in self._dependent:
-            if (size := arrays[position].shape[axis]) != (expected := dim.substitute(sizes)):
-                origins = " and ".join(self._origin(symbol) for symbol in dim.symbols)
+            if (size := arrays[position].shape[axis]) != (expected := evaluate(dim, sizes)):
+                origins = " and ".join(self._origin(symbol, sizes) for symbol in dim.symbols)
                 raise _refusal(
                     self.inputs[position],
                     f"axis {axis} is {size}, but {self._text(dim)} is {expected}, from {origins}",
                 )
         return sizes
 
-    def _origin(self, symbol: Symbol) -> str:
+    def limits(self, symbol: Symbol) -> str:
+        limits = f"{symbol.low} or more" if symbol.high is None else f"{symbol.low} to {symbol.high}"
+        return f"{self._named[symbol]} was compiled for {limits}"
+
+    def _origin(self, symbol: Symbol, sizes: Sizes) -> str:
+        if symbol not in self._sources:
+            return f"the session's length of {sizes[symbol]}"
         position, axis, _ = self._sources[symbol]
         return f'axis {axis} of input "{self.inputs[position].name}"'
+
+    def destinations(self, out: object, inputs: Sequence[Array]) -> dict[int, Array]:
+        """The caller's arrays for outputs, by position. Their shapes are checked once those are known."""
+        if not isinstance(out, Mapping):
+            raise FarmError(f"out must be a dict of arrays by output name, not {type(out).__name__}")
+        positions = {port.name: n for n, port in enumerate(self.outputs)}
+        others = {f'the input "{port.name}"': x for port, x in zip(self.inputs, inputs, strict=True)}
+        for name, array in out.items():
+            if name not in positions:
+                listed = ", ".join(f'"{name}"' for name in positions)
+                raise FarmError(
+                    f'out has the unknown output "{name}"', details=[f"the outputs are: {listed}"]
+                )
+            if problem := _unfit(array, self.outputs[positions[name]].dtype, others):
+                raise FarmError(problem, place=f'out "{name}"')
+            others[f'out "{name}"'] = array
+        return {positions[name]: array for name, array in out.items()}
 
     def staged(self, arrays: Sequence[Array]) -> list[Array]:
         """Arrays that kernels can work on: the caller's own where possible, else copies."""
@@ -168,6 +208,19 @@ class Interface:
                 m != n and np.may_share_memory(staged[n], other) for m, other in enumerate(staged)
             ):
                 staged[n] = copied(staged[n])
+
+
+def _unfit(array: object, dtype: np.dtype[Any], others: Mapping[str, Array]) -> str | None:
+    """Why a kernel cannot write an output there."""
+    if not isinstance(array, np.ndarray):
+        return f"expected a NumPy array, not {type(array).__name__}"
+    if array.dtype != dtype:
+        return f"expected dtype {dtype}, but got {array.dtype}"
+    if not (array.flags.c_contiguous and array.flags.aligned):
+        return "its layout must be C-contiguous and aligned"
+    if not array.flags.writeable:
+        return "it is read-only"
+    return next((f"it overlaps {name}" for name, x in others.items() if np.shares_memory(array, x)), None)
 
 
 def _any_overlap(arrays: Sequence[Array]) -> bool:

@@ -50,6 +50,20 @@ def allocate(size: int) -> Array:
     return block[start : start + size]
 
 
+class HostMemory:
+    """A session's bytes on a CPU."""
+
+    def __init__(self, size: int) -> None:
+        self._block = allocate(size)
+        if size < _HUGE_PAGE:  # fresh pages are zeros already, and are not touched until they are needed
+            self._block.fill(0)
+        self.address = address(self._block)
+
+    def copy(self, spans: Sequence[tuple[int, int, int]]) -> None:
+        for span in spans:
+            ctypes.memmove(*span)
+
+
 def dense(array: Array) -> Array:
     """The array as kernels read it: row-major, aligned and in native byte order. Copied only if need be."""
     flags = array.flags

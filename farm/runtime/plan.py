@@ -9,6 +9,7 @@ from typing import ClassVar, Literal, TypeAlias
 import msgspec
 
 from farm.ir import DType
+from farm.ir.state import State
 from farm.versions import Format, read_json
 
 # A number, or an expression over `s0`, `s1`...: the symbols of the graph's document, in order.
@@ -75,6 +76,7 @@ class Require(_Tagged, frozen=True):
     low: DimText
     high: DimText | None
     nodes: tuple[str, ...]
+    problem: str | msgspec.UnsetType = msgspec.UNSET  # a message, in which "{}" stands for the size
 
 
 class Assign(_Tagged, frozen=True):
@@ -149,10 +151,12 @@ def read_plan(data: bytes) -> Plan:
     return read_json(FORMAT, data)
 
 
-class Signature(msgspec.Struct, frozen=True):
+class Signature(msgspec.Struct, frozen=True, omit_defaults=True):
     """The user's names for a plan's symbols, inputs and outputs, by position."""
 
     symbols: tuple[str, ...]
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     complex_names: tuple[str, ...] = ()  # complex64 to the user, and pairs of float32 in the plan
+    unused_inputs: tuple[str, ...] = ()  # a caller may pass these, and they are ignored
+    state: State | None = None

@@ -62,6 +62,6 @@ class TimedProgram(Program):
         return sorted(found, key=lambda x: -x.seconds)
 
     def _tallies(self, inputs: Mapping[str, Any]) -> dict[str, Tally]:
-        self.run({name: array.copy() for name, array in inputs.items()})  # a graph may assign to its inputs
+        self.session().run({name: array.copy() for name, array in inputs.items()})  # it may assign to them
         workspace, _ = self._idle[-1]
         return cast(Workspace, workspace).take_tallies()

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from farm.errors import FarmError, GpuUnavailable, located
 from farm.ir import Array
+from farm.ir.dims import evaluate
 from farm.runtime.bundle import Bundle, Code, tensor_bytes, tensor_view
 from farm.runtime.executable import Executable, Workspace
 from farm.runtime.interface import Interface, Port, Sizes, TensorInfo
@@ -24,6 +25,7 @@ from farm.runtime.threads import thread_count
 if TYPE_CHECKING:
     from farm.runtime.cuda.executable import GpuExecutable
     from farm.runtime.cuda.workspace import GpuWorkspace
+    from farm.runtime.session import Session
 
 _PENDING = np.empty(0)  # stands for an output until the run has told its shape
 
@@ -37,6 +39,7 @@ class Program:
         self._bundle = bundle
         self._threads = thread_count(threads)
         self._interface = Interface(bundle.plan, bundle.signature)
+        self._results = [*self._interface.outputs, *(port for _, port in self._interface.replaced)]
         # A run pops a workspace and puts it back. Both steps are atomic, so a fork has no lock to copy.
         self._idle: list[tuple[Workspace | GpuWorkspace, list[Recycler]]] = []
         self._uploading = threading.Lock()  # a GPU may have no room for the weights twice
@@ -56,42 +59,74 @@ class Program:
         """The name of the target that it runs with. It is an error if this machine runs none of them."""
         return baseline_of(self._target).name
 
-    def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
+    def run(self, inputs: Mapping[str, Any], out: Mapping[str, Array] | None = None) -> dict[str, Array]:
         """Compute the outputs, which are the caller's to keep. Several threads may call this at once.
 
-        An input that the graph assigns to is updated in place and returned. If it is read-only, it stays
-        as it is, and the new value is returned in a new array.
+        `out` gives arrays to write some of the outputs into. An input that the graph assigns to is updated in
+        place and returned. If it is read-only, it stays as it is, and a new array is returned.
         """
-        interface = self._interface
-        given = interface.arrays(inputs)
-        sizes = interface.sizes(given)
+        if self._bundle.signature.state:
+            raise FarmError("the program has state", hint="call program.session(), and run that")
+        given = self._interface.arrays(inputs)
+        destinations = {} if out is None else self._interface.destinations(out, given)
+        return self._execute(given, self._interface.sizes(given, {}), destinations)[0]
+
+    def session(self) -> Session:
+        """A new session, whose state is zeros. Sessions share the weights, and can run at once."""
+        from farm.runtime.session import Session
+
+        return Session(self)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a bundle that `farm.load` reads."""
+        self._bundle.write(path)
+
+    def _execute(
+        self,
+        given: Sequence[Array],
+        sizes: Sizes,
+        destinations: Mapping[int, Array],
+        replaced: Sequence[Array] = (),
+        held: Sequence[int] = (),
+        starting: Callable[[], None] | None = None,
+    ) -> tuple[dict[str, Array], list[Array]]:
+        """The outputs, and the next values of the `replaced` state. `held` has the other state's addresses.
+
+        `starting` is called once the arguments have passed their checks.
+        """
+        interface, ports = self._interface, self._results
         staged = interface.staged(given)
         workspace, recyclers = self._take_workspace()
         aliases, cells = interface.aliases, interface.cells
+
+        def new(n: int) -> Array:
+            return _new_output(ports[n], sizes, recyclers[n], destinations.get(n))
+
         results = [
-            staged[aliases[n]]
-            if n in aliases
-            else _PENDING
-            if n in cells
-            else _new_output(port, sizes, recyclers[n])
-            for n, port in enumerate(interface.outputs)
+            staged[aliases[n]] if n in aliases else _PENDING if n in cells else new(n)
+            for n in range(len(ports))
         ]
-        workspace.run([*sizes.values(), *map(address, staged), *map(address, results)])
+        copies = {n: new(n) for n in destinations if n in aliases}
+        carrier = [0] if interface.growth else []
+        inputs = [*map(address, staged), *map(address, replaced), *held, *carrier]
+        if starting:
+            starting()
+        workspace.run([*sizes.values(), *inputs, *map(address, results), *held])
         if cells:
             sizes = dict(zip(sizes, workspace.sizes(len(sizes)), strict=True))
             for n, cell in cells.items():
-                results[n] = _new_output(interface.outputs[n], sizes, recyclers[n])
+                results[n] = new(n)
                 workspace.read(cell, results[n])
         self._idle.append((workspace, recyclers))
         for output, position in aliases.items():
             if results[output] is not given[position] and given[position].flags.writeable:
                 np.copyto(given[position], results[output])
                 results[output] = given[position]
-        return {port.name: result for port, result in zip(interface.outputs, results, strict=True)}
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a bundle that `farm.load` reads."""
-        self._bundle.write(path)
+        for output, copy in copies.items():
+            np.copyto(copy, results[output])
+            results[output] = copy
+        named = {port.name: result for port, result in zip(interface.outputs, results, strict=False)}
+        return named, results[len(interface.outputs) :]
 
     @cached_property
     def _target(self) -> Target:
@@ -102,7 +137,7 @@ class Program:
         try:
             return self._idle.pop()
         except IndexError:  # which is no part of any error in making one
-            recyclers = [Recycler(port.dtype) for port in self._interface.outputs]
+            recyclers = [Recycler(port.dtype) for port in self._results]
         return self._new_workspace(), recyclers
 
     def _new_workspace(self) -> Workspace | GpuWorkspace:
@@ -120,7 +155,9 @@ class Program:
 
         bundle = self._bundle
         kernels = bundle.code[self._target.name].kernels
-        return GpuExecutable(bundle.plan, kernels, bundle.weights, self._interface.symbols)
+        first = len(self._interface.inputs) + len(self._interface.replaced)
+        resident = range(first, len(bundle.plan.inputs))
+        return GpuExecutable(bundle.plan, kernels, bundle.weights, self._interface.symbols, resident)
 
     @cached_property
     def _executable(self) -> Executable:
@@ -173,9 +210,13 @@ def _named_target(name: str, names: Collection[str]) -> Target:
     return device().best_target([target])
 
 
-def _new_output(port: Port, sizes: Sizes, recycler: Recycler) -> Array:
-    dims = [dim if isinstance(dim, int) else dim.substitute(sizes) for dim in port.shape]
-    shape = cast("list[int]", dims)  # every symbol has a size
+def _new_output(port: Port, sizes: Sizes, recycler: Recycler, destination: Array | None) -> Array:
+    shape = [evaluate(dim, sizes) for dim in port.shape]
+    if destination is not None:
+        if list(destination.shape) != shape:
+            problem = f"expected shape {shape}, but got {list(destination.shape)}"
+            raise FarmError(problem, place=f'out "{port.name}"')
+        return destination
     try:
         if shape and min(shape) < 0:
             raise FarmError("the inputs are too small")

@@ -13,9 +13,10 @@ import transformers
 from huggingface_hub import hf_hub_download
 from onnxruntime.quantization import quantize_dynamic
 
-from tests.models.feeds import GPT2_CACHE, SIZES
+from tests.models.feeds import GPT2_CACHE, SIZES, cache_names
 
 IMAGES = {"pixel_values": {0: "batch", 2: "height", 3: "width"}}
+TEXT = {"input_ids": {0: "batch", 1: "seq"}, "attention_mask": {0: "batch", 1: "past + seq"}}
 SOURCE, TARGET = {0: "batch", 1: "source"}, {0: "batch", 1: "target"}
 
 
@@ -31,14 +32,41 @@ class Plain(torch.nn.Module):
         return tuple(results[name] for name in self.outputs)
 
 
+def filled_cache(past):
+    cache = transformers.DynamicCache()
+    for layer, (keys, values) in enumerate(zip(past[::2], past[1::2], strict=True)):
+        cache.update(keys, values, layer)
+    return cache
+
+
+def contents(cache):
+    return [x for layer in cache.layers for x in (layer.keys, layer.values)]
+
+
 class Cached(Plain):
     def forward(self, tensors):
         ids, mask, *past = tensors
-        cache = transformers.DynamicCache()
-        for layer, (keys, values) in enumerate(zip(past[::2], past[1::2], strict=True)):
-            cache.update(keys, values, layer)
-        logits = self.model(ids, attention_mask=mask, past_key_values=cache).logits
-        return logits, *(x for layer in cache.layers for x in (layer.keys, layer.values))
+        cache = filled_cache(past)
+        return self.model(ids, attention_mask=mask, past_key_values=cache).logits, *contents(cache)
+
+
+class Encoder(Plain):
+    def forward(self, tensors):
+        return self.model.model.encoder(*tensors).last_hidden_state
+
+
+class CachedDecoder(Plain):
+    def forward(self, tensors):
+        ids, encoded, *past = tensors
+        own = filled_cache(past)
+        cache = transformers.EncoderDecoderCache(own, transformers.DynamicCache())
+        hidden = self.model.model.decoder(ids, encoder_hidden_states=encoded, past_key_values=cache)[0]
+        return self.model.proj_out(hidden), *contents(own)
+
+
+def cached(source, wrapper, task, inputs, cache):
+    axes = inputs | {name: {0: "batch", 2: "past"} for name in cache}
+    return Recipe(source, task, axes, ("logits", *(x.replace("past", "present") for x in cache)), wrapper)
 
 
 @dataclass
@@ -56,13 +84,17 @@ RECIPES = {
     "mobilenet-v2": Recipe(
         transformers.MobileNetV2Config(num_labels=1000, tf_padding=False), "ImageClassification", IMAGES
     ),
-    "distilgpt2": Recipe(
-        "distilbert/distilgpt2",
-        "CausalLM",
-        {"input_ids": {0: "batch", 1: "seq"}, "attention_mask": {0: "batch", 1: "past + seq"}}
-        | {name: {0: "batch", 2: "past"} for name in GPT2_CACHE},
-        ("logits", *(name.replace("past", "present") for name in GPT2_CACHE)),
-        Cached,
+    "distilgpt2": cached("distilbert/distilgpt2", Cached, "CausalLM", TEXT, GPT2_CACHE),
+    "smollm2": cached("HuggingFaceTB/SmolLM2-135M-Instruct", Cached, "CausalLM", TEXT, cache_names(30)),
+    "whisper-encoder": Recipe(
+        "openai/whisper-tiny", "SpeechSeq2Seq", {"input_features": {0: "batch"}}, ("encoded",), Encoder
+    ),
+    "whisper-decoder": cached(
+        "openai/whisper-tiny",
+        CachedDecoder,
+        "SpeechSeq2Seq",
+        {"input_ids": {0: "batch", 1: "seq"}, "encoded": {0: "batch"}},
+        cache_names(4),
     ),
     "vit-base": Recipe("google/vit-base-patch16-224", "ImageClassification", {"pixel_values": {0: "batch"}}),
     "t5-small": Recipe(
@@ -98,7 +130,8 @@ def export(path):
     recipe, (feed, sizes) = RECIPES[name], SIZES[name]
     inputs = feed(*sizes[0])
     kind, source = getattr(transformers, f"AutoModelFor{recipe.task}"), recipe.source
-    model = kind.from_pretrained(source) if isinstance(source, str) else seeded(kind, source, inputs)
+    is_trained = isinstance(source, str)
+    model = kind.from_pretrained(source, dtype=torch.float32) if is_trained else seeded(kind, source, inputs)
     if exporter == "dynamo":
         options = {"dynamo": True, "dynamic_shapes": ([recipe.axes[x] for x in inputs],)}
     else:

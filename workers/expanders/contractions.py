@@ -1,4 +1,4 @@
-"""Expanders of convolution and attention."""
+"""Expanders of convolution, and of attention's cache."""
 
 from __future__ import annotations
 
@@ -10,8 +10,10 @@ expander(ops.Conv, widen=False)(ops.convolve_by_patches)
 expander(ops.Winograd)(ops.convolve_by_tiles)
 
 
-@expander(ops.Attention)
-def attention(op: ops.Attention, queries: Node, keys: Node, values: Node, bias: Node | None = None) -> Node:
-    scores = ops.MatMul()(queries, ops.swap_last_axes(keys))
-    scores = scores if op.scale == 1 else scores * op.scale
-    return ops.MatMul()(ops.Softmax((scores.rank - 1,))(scores + bias if bias else scores), values)
+@expander(ops.Append, widen=False)
+def append(op: ops.Append, past: Node, rows: Node, starts: Node) -> Node:
+    spare = [op.length - dim if n == op.axis else 0 for n, dim in enumerate(past.shape)]
+    padded = ops.pad(past, [0] * past.rank, spare)
+    limits = ops.reshape(starts, (*starts.shape, *[1] * (past.rank - op.axis)))
+    kept = ops.where(ops.positions(padded, op.axis) < limits, padded, 0)
+    return ops.UpdateSlice(op.axis)(kept, rows, starts)

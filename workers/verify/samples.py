@@ -18,6 +18,7 @@ LARGEST_DIMENSION = 512
 MOST_ELEMENTS = 1 << 20  # in a tensor whose size is ours to choose
 ODD_DIMENSION = 37
 
+_INDEXED = ops.Gather | ops.Scatter | ops.UpdateSlice
 _ANY: Domain = (-math.inf, math.inf)
 _POSITIVE: Domain = (0.1, math.inf)
 _SCALE: Domain = (1e-4, 1e-3)  # of a sum of bytes, so that quantising it again seldom saturates
@@ -56,9 +57,7 @@ def affordable_sizes(graph: Graph, size: int, spread: int = 0) -> dict[Symbol, i
 def sample_inputs(graph: Graph) -> list[Array]:
     """Inputs for a graph with no symbols. If random ones give an index out of range, integers are zero."""
     inputs = _draw_inputs(graph)
-    gathers = Graph(
-        graph.inputs, tuple(node for node in graph.nodes if isinstance(node.op, ops.Gather | ops.Scatter))
-    )
+    gathers = Graph(graph.inputs, tuple(node for node in graph.nodes if isinstance(node.op, _INDEXED)))
     try:
         ops.evaluate(gathers, inputs)
     except FarmError:
@@ -84,6 +83,13 @@ def _operand_domains(node: Node, wanted: Domain) -> tuple[Domain, ...]:
         return wanted, (0, max(bounds(node.inputs[0].shape[node.op.axis])[0] - 1, 0))
     if isinstance(node.op, ops.Scatter):
         return wanted, (0, max(bounds(node.shape[0])[0] - 1, 0)), wanted
+    if isinstance(node.op, ops.UpdateSlice):
+        x, rows = (operand.shape[node.op.axis] for operand in node.inputs[:2])
+        return wanted, wanted, (0, max(bounds(x - rows)[0], 0))
+    if isinstance(node.op, ops.Attention):
+        length, depth = (max(bounds(dim)[0], 1) for dim in node.inputs[1].shape[-2:])
+        unit = (-2 / depth**0.25, 2 / depth**0.25)
+        return unit, unit, wanted, _ANY, (0, length // 2), (length // 2 + 1, length), _ANY
     if isinstance(node.op, ops.Fields | ops.Words) or ops.multiplies_bytes(node):
         return tuple(ops.integer_range(x.dtype) for x in node.inputs)  # where an instruction could saturate
     if node.op == ops.Mul and node.dtype.is_float and any(map(_is_integer_sum, node.inputs)):

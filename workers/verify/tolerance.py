@@ -134,7 +134,13 @@ def _run(graph: Graph, parameters: Sequence[Array], rng: np.random.Generator | N
 def _rounding_error(node: Node, operands: Sequence[Array], result: Array) -> Array | None:
     """How far a kernel may be from `result`, given the same operands. None if the op never rounds."""
     op, limits = node.op, np.finfo(result.dtype)
-    if op.pattern in (Pattern.REDUCE, Pattern.CONTRACTION) and not isinstance(
+    if isinstance(op, ops.Attention):
+        # A score's rounding error is the relative error of its weight.
+        queries, keys, values, *others = operands
+        scores = np.abs(queries).sum(-1, keepdims=True) * np.abs(keys).max(initial=0) * abs(op.scale)
+        mean = ops.apply_reference(node, [queries, keys, np.abs(values), *others])
+        size = mean * (JITTER_ULPS + math.sqrt(keys.shape[-2]) + scores)
+    elif op.pattern in (Pattern.REDUCE, Pattern.CONTRACTION) and not isinstance(
         op, ops.ReduceMax | ops.ReduceMin
     ):
         # In any order: each step rounds a partial result, and those of a sum may later cancel.

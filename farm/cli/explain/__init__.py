@@ -11,11 +11,13 @@ from farm.cli.dims import parse_dims
 from farm.cli.explain.picture import draw
 from farm.cli.explain.text import graph_lines, kernel_lines
 from farm.cli.lookup import is_key, target_for
+from farm.cli.options import first_flag
 from farm.cli.output import show, show_json, spare_inputs, writing
 from farm.client.connection import connect
 from farm.client.inputs import Variant, check_dim_names, find_variants
 from farm.client.submission import request_for
 from farm.errors import UsageError
+from farm.formats import Options
 from farm.protocol.explanations import View
 
 
@@ -28,7 +30,7 @@ def explain(
     view: View | None,
     picture: Path | None,
     *,
-    exact: bool,
+    options: Options,
     as_json: bool,
 ) -> None:
     target = target_for(subject, target)
@@ -38,14 +40,14 @@ def explain(
     if is_key(subject):
         if dims or picture:
             raise UsageError("--dim and --svg apply to an input, and not to a key")
-        if exact:
-            raise UsageError("--exact applies to an input, and not to a key")
+        if flag := first_flag(options):
+            raise UsageError(f"{flag} applies to an input, and not to a key")
         answer, lines = _kernel(subject.lower(), against and against.lower(), target, cpu, view)
     else:
         if view:
             raise UsageError("--show applies to a key", hint="`farm explain INPUT` lists an input's keys")
         answer, lines = _graph(
-            [Path(x) for x in (subject, against) if x is not None], target, cpu, dims, exact, picture
+            [Path(x) for x in (subject, against) if x is not None], target, cpu, dims, options, picture
         )
     if as_json:
         show_json(msgspec.to_builtins(answer))
@@ -67,10 +69,10 @@ def _kernel(
 
 
 def _graph(
-    paths: Sequence[Path], target: str, cpu: str, dims: Sequence[str], exact: bool, picture: Path | None
+    paths: Sequence[Path], target: str, cpu: str, dims: Sequence[str], options: Options, picture: Path | None
 ) -> tuple[object, list[str]]:
     choices = parse_dims(dims)
-    variants = [_only(path, find_variants([path], choices, exact=exact)) for path in paths]
+    variants = [_only(path, find_variants([path], choices, options)) for path in paths]
     check_dim_names(variants, choices)
     with connect() as farm:
         explanation = farm.explain(request_for(variants, [target], cpu))

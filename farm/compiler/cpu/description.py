@@ -13,11 +13,14 @@ from farm.ir import Symbol
 
 def describe_group(group: Group, schedule: Schedule) -> Iterator[str]:
     steps = ", ".join(f"{size} of {name}" for name, size in schedule.blocks.items())
+    if sweep := group.sweep:
+        steps = "one of " + ", ".join(f"{axis.name} < {extent(axis)}" for axis in sweep.axes)
     yield f"parallel loop, each task taking {steps or 'all of it'}"
     if schedule.lines:
         yield f"  in blocks of {schedule.lines} lines"
     for stage, tiling in zip(group.stages, schedule.tilings, strict=True):
-        yield f"  stage that writes {', '.join(dict.fromkeys(x.buffer.name for x in stage.stores))}"
+        each = f", for each block of {sweep.blocks.size}" if stage.repeats and sweep and sweep.blocks else ""
+        yield f"  stage that writes {', '.join(dict.fromkeys(x.buffer.name for x in stage.stores))}{each}"
         yield from (f"    {label:<10}{text}" for label, text in _tiling(stage, tiling).items() if text)
 
 

@@ -9,6 +9,7 @@ from farm.compiler.codegen.arithmetic import Arithmetic
 from farm.compiler.codegen.builder import Function, Value
 from farm.compiler.codegen.memory import ZEROS, Memory
 from farm.compiler.codegen.scratch import Layout
+from farm.compiler.codegen.sweeps import emit_sweep
 from farm.compiler.cpu.schedule import Schedule
 from farm.compiler.cpu.tiles import Span, StageEmitter
 from farm.compiler.loops.groups import Group
@@ -38,13 +39,15 @@ class _Loop:
 
     @property
     def grid(self) -> list[Dim]:
+        if sweep := self.group.sweep:
+            return list(map(extent, sweep.axes))
         return [ceil_divide(extent(along), block) for along, block in self.blocks.items()]
 
     @property
     def private(self) -> Layout:
         row, blocking = self.group.row, self.group.blocking
         if row is None:
-            return Layout({})
+            return Layout({buffer: buffer.size for buffer in self.group.private})
         sizes = {buffer: buffer.size // extent(row) * self.blocks[row] for buffer in self.group.private}
         if blocking:
             lines = minimum(self.schedule.lines, extent(blocking.line))
@@ -121,9 +124,8 @@ def _task(n: int, loop: _Loop, shared: Layout, symbols: Sequence[Symbol], target
 
     spans: dict[Symbol, Span] = {}
     task = memory.bind(f.named("%task", _I64), product(loop.grid) - 1)
-    for (along, block), cells, cell in zip(
-        loop.blocks.items(), loop.grid, unravel(task, loop.grid), strict=True
-    ):
+    cuts = zip(loop.blocks.items(), loop.grid, unravel(task, loop.grid), strict=True)
+    for (along, block), cells, cell in () if group.sweep else cuts:
         start = 0 if cells == 1 else memory.bind(memory.index(cell), cells - 1) * block
         spans[along] = (start, 1 if block == 1 else minimum(block, extent(along) - start))
 
@@ -132,14 +134,13 @@ def _task(n: int, loop: _Loop, shared: Layout, symbols: Sequence[Symbol], target
         scratch, _BYTE, f.named("%thread", _I64) * memory.index(private.bytes) + memory.index(shared.bytes)
     )
     for stage in group.stages:
-        for buffer in (x.buffer for x in stage.accesses):
+        for buffer in (x.buffer for x in (*stage.accesses, *stage.prefetches)):
             if buffer.argument is not None:
                 memory.bases[buffer] = (f.field(buffers, buffer.argument, None), 0)
             elif buffer in shared.offsets:
                 memory.bases[buffer] = (f.offset(scratch, _BYTE, memory.index(shared.offsets[buffer])), 0)
             else:
-                assert group.row is not None
-                first = spans[group.row][0] * (buffer.size // extent(group.row))
+                first = spans[group.row][0] * (buffer.size // extent(group.row)) if group.row else 0
                 memory.bases[buffer] = (f.offset(own, _BYTE, memory.index(private.offsets[buffer])), first)
 
     table = f.field(context, _FIELDS["math"], None)
@@ -149,8 +150,13 @@ def _task(n: int, loop: _Loop, shared: Layout, symbols: Sequence[Symbol], target
         for stage, tiling in zip(group.stages, loop.schedule.tilings, strict=True)
     ]
     failed = f.constant(0, DType.BOOL)
-    for emitter in emitters[: group.blocking.first if group.blocking else None]:
-        failed = emitter.emit(spans, failed)
+    if group.sweep:
+        [failed] = emit_sweep(
+            group.sweep, group.stages, memory, task, lambda k, x: [emitters[k].emit({}, *x)], [failed]
+        )
+    else:
+        for emitter in emitters[: group.blocking.first if group.blocking else None]:
+            failed = emitter.emit(spans, failed)
     if group.blocking:
         failed = _emit_row_blocks(loop, emitters[group.blocking.first :], memory, spans, failed)
     return f.finish(failed.select(f.constant(abi.Status.INDEX_OUT_OF_RANGE, _I32), abi.Status.OK))

@@ -77,9 +77,9 @@ def choose_schedule(group: Group, target: Target, knobs: Sequence[Knobs]) -> Sch
         _with_epilogue(_schedule_stage(stage, target, own), stage, own)
         for stage, own in zip(group.stages, knobs, strict=True)
     ]
-    if group.row is None:
-        return schedules[0]
     tilings = tuple(schedule.tilings[0] for schedule in schedules)
+    if group.row is None:
+        return Schedule({}, tilings) if group.sweep else schedules[0]
     if blocking := group.blocking:
         line_bytes = max(
             typical(b.size // extent(group.row) // extent(blocking.line)) * b.dtype.size

@@ -25,7 +25,7 @@ from farm.compiler.codegen.evaluator import Evaluator, Point
 from farm.compiler.codegen.memory import Memory
 from farm.compiler.codegen.shuffles import folded, transposed
 from farm.compiler.cpu import prefetch
-from farm.compiler.cpu.schedule import Tiling
+from farm.compiler.cpu.schedule import CACHE_LINE, Tiling
 from farm.compiler.loops.reuse import broadcast_loads
 from farm.compiler.loops.stage import Stage
 from farm.compiler.loops.strides import slope
@@ -41,7 +41,7 @@ from farm.compiler.loops.terms import (
     unproved,
 )
 from farm.ir import Dim, DType, Expr, Symbol
-from farm.ir.dims import ceil_divide, substitute
+from farm.ir.dims import ceil_divide, substitute, terms_of
 
 # Where a polynomial's constants must stay in registers, an epilogue has room for only this many vectors.
 CROWDED_EPILOGUE_VECTORS = 2
@@ -183,6 +183,7 @@ class StageEmitter(Evaluator):
             self._load_by_lane(points, steps)
             for n, step in enumerate(steps):
                 self._prefetch(self._next_panels, points[0] | step)
+                self._prefetch_lines([point | step for point in points])
                 for m, point in enumerate(points):
                     slot = m * slots + n % slots
                     if isinstance(body, Dot) and not step.tail:
@@ -214,6 +215,14 @@ class StageEmitter(Evaluator):
         for access in accesses:
             first = {s: substitute(dim, {self._lane: 0}) for s, dim in point.at.items()}  # type: ignore[dict-item]
             self._memory.prefetch(access.buffer, substitute(access.offset, first))
+
+    def _prefetch_lines(self, points: Sequence[Point]) -> None:
+        """The stage's own prefetches, once for each line that the points' vectors lie in."""
+        for load in self._stage.prefetches:
+            offsets = (substitute(substitute(load.offset, point.at), {self._lane: 0}) for point in points)  # type: ignore[dict-item]
+            for offset in dict.fromkeys(offsets):
+                if not terms_of(offset).get((), 0) * load.buffer.dtype.size % CACHE_LINE:
+                    self._memory.prefetch(load.buffer, offset)
 
     def _load_by_lane(self, points: list[Point], steps: list[Point]) -> None:
         """Load the scalars that the next steps broadcast as one vector for each row, and pick its lanes."""

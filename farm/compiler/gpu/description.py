@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from farm.compiler.gpu.schedule import SIDE, WARP, Product, Rows, Schedule, Transposition, Walk
+from farm.compiler.gpu.schedule import SIDE, WARP, Product, Rows, Schedule, Swept, Transposition, Walk
 
 
 def describe_launch(schedule: Schedule) -> Iterator[tuple[str, str]]:
@@ -13,6 +13,10 @@ def describe_launch(schedule: Schedule) -> Iterator[tuple[str, str]]:
         case Rows():
             shared = ", ".join(buffer.name for buffer in schedule.private) or "nothing"
             yield "fused rows", f"{schedule.team} threads for each, with {shared} in shared memory"
+            yield from (part for walk in schedule.walks for part in describe_launch(walk))
+        case Swept():
+            memory = "shared" if schedule.is_shared else "global"
+            yield "sweep", f"a block for each task, with its temporaries in {memory} memory"
             yield from (part for walk in schedule.walks for part in describe_launch(walk))
         case Transposition():
             yield "transpose", f"read along {schedule.across}, and written along {schedule.vector}"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from farm.compiler.codegen.arithmetic import Arithmetic
 from farm.compiler.codegen.builder import Function, Value
@@ -10,13 +10,14 @@ from farm.compiler.codegen.scratch import Layout
 from farm.compiler.gpu import library
 from farm.compiler.gpu.block import Block
 from farm.compiler.gpu.memory import ZEROS, DeviceMemory
-from farm.compiler.gpu.schedule import THREADS, Product, Rows, Schedule, Transposition, Walk
+from farm.compiler.gpu.schedule import THREADS, Product, Rows, Schedule, Swept, Transposition, Walk
 from farm.compiler.gpu.tiles import Multiplier, Transposer
-from farm.compiler.gpu.walks import emit_rows, emit_walk
-from farm.compiler.loops.terms import Buffer, Guard
+from farm.compiler.gpu.walks import emit_rows, emit_swept, emit_walk
+from farm.compiler.loops.terms import Buffer, Guard, extent
 from farm.errors import FarmError
 from farm.ir import Dim, DType, Symbol
 from farm.ir.dim_text import dim_text
+from farm.ir.dims import product
 from farm.ir.target import Target
 from farm.runtime.cuda import abi
 
@@ -33,7 +34,7 @@ def emit_module(
             f"it has {len(parameters) - 2} tensors and sizes; a GPU takes at most {abi.MAX_PARAMETERS - 2}"
         )
         raise FarmError(problem, hint="split the kernel")
-    scratch = Layout({x: x.size for schedule in schedules for x in _buffers(schedule) if x.argument is None})
+    scratch = Layout({x: n for each in schedules for x, n in _buffers(each).items() if x.argument is None})
     called: set[str] = set()
     entries, texts = [], [ZEROS]
     for n, schedule in enumerate(schedules):
@@ -59,11 +60,15 @@ def emit_module(
     return header, "\n".join([*texts, *library.definitions(called, target), _ATTRIBUTES])
 
 
-def _buffers(schedule: Schedule) -> Iterator[Buffer]:
-    """The schedule's buffers that are in global memory."""
-    walks, private = (schedule.walks, schedule.private) if isinstance(schedule, Rows) else ([schedule], ())
-    for walk in walks:
-        yield from (x.buffer for x in walk.stage.accesses if x.buffer not in private)
+def _buffers(schedule: Schedule) -> dict[Buffer, Dim]:
+    """The schedule's buffers that are in global memory, and how many elements each needs there."""
+    walks = schedule.walks if isinstance(schedule, Rows | Swept) else [schedule]
+    sizes = {x.buffer: x.buffer.size for walk in walks for x in walk.stage.accesses}
+    if isinstance(schedule, Swept) and not schedule.is_shared:
+        tasks = product(map(extent, schedule.sweep.axes))
+        return sizes | {buffer: buffer.size * tasks for buffer in schedule.sweep.private}
+    private = schedule.sweep.private if isinstance(schedule, Swept) else getattr(schedule, "private", ())
+    return {buffer: size for buffer, size in sizes.items() if buffer not in private}
 
 
 def _emit(schedule: Schedule, block: Block) -> Dim:
@@ -72,6 +77,8 @@ def _emit(schedule: Schedule, block: Block) -> Dim:
             return emit_walk(schedule, block)
         case Rows():
             return emit_rows(schedule, block)
+        case Swept():
+            return emit_swept(schedule, block)
         case Transposition():
             return Transposer(schedule, block).emit()
         case Product():

@@ -5,6 +5,7 @@ Some stages and their schedules are:
     x[4, 32] + b[32]             Walk            each thread computes 4 neighbouring elements
     row sums of x[64, 256]       Walk            a warp shares each sum, with 4 lanes in each thread
     Softmax of x[64, 256]        Rows            a warp takes a row through three walks
+    attention                    Swept           a block takes some queries through the keys
     a transpose                  Transposition   a block moves a 32x32 square through shared memory
     [1024, 512] @ [512, 1024]    Product         a block computes 64x64 results, and a thread 4x4
 """
@@ -18,7 +19,7 @@ from typing import TypeAlias
 
 from farm.compiler.loops.groups import Group
 from farm.compiler.loops.reuse import transposed_axis
-from farm.compiler.loops.stage import Stage
+from farm.compiler.loops.stage import Stage, Sweep
 from farm.compiler.loops.strides import slope
 from farm.compiler.loops.terms import Axis, Buffer, Load, extent, subterms
 from farm.ir import Dim, Symbol
@@ -29,6 +30,7 @@ SIDE = 16  # of a block, where its threads stand in a square
 ACCESS_BYTES = 16  # the most that one instruction loads
 ENOUGH_BLOCKS = 128  # about one for each multiprocessor
 PRIVATE_BYTES = 1 << 15  # of a block's 48 KiB of shared memory
+SWEEP_BYTES = 40 << 10  # all of it, less what a fold needs
 STEPS = 4  # of a sum for each thread, before more threads are worth their folding
 MIN_COLUMNS = 4  # threads that go down neighbouring columns: fewer would waste the memory's sectors
 MIN_SIDE = 8  # with fewer rows or columns than this, a stage is not tiled
@@ -61,6 +63,15 @@ class Rows:
 
 
 @dataclass(frozen=True)
+class Swept:
+    """A block runs one task of a sweep. Its private buffers lie in shared memory if they fit."""
+
+    sweep: Sweep
+    walks: tuple[Walk, ...]
+    is_shared: bool
+
+
+@dataclass(frozen=True)
 class Transposition:
     """A block reads a square of `loads` along `across`, and writes its results along `vector`."""
 
@@ -81,7 +92,7 @@ class Product:
     depth: int
 
 
-Schedule: TypeAlias = Walk | Rows | Transposition | Product
+Schedule: TypeAlias = Walk | Rows | Swept | Transposition | Product
 
 
 def can_join(stage: Stage) -> bool:
@@ -91,7 +102,10 @@ def can_join(stage: Stage) -> bool:
 
 def choose_schedules(groups: Sequence[Group]) -> Iterator[Schedule]:
     for group in groups:
-        if rows := _rows(group):
+        if sweep := group.sweep:
+            size = sum(bounds(x.size)[1] * x.dtype.size + ACCESS_BYTES for x in sweep.private)
+            yield Swept(sweep, tuple(_walk(x, None, THREADS) for x in group.stages), size <= SWEEP_BYTES)
+        elif rows := _rows(group):
             yield rows
         else:
             yield from (_tiled(stage) or _walk(stage, None, THREADS) for stage in group.stages)
@@ -152,8 +166,9 @@ def _walk(stage: Stage, row: Symbol | None, team: int) -> Walk:
         return Walk(stage, vector, lanes, min(_team(length // lanes), team))
     # In a column reduction, threads share a sum only if there are too few sums to occupy them all.
     sums = _power_of_two_above(_size(along for along in stage.axes if along != row) // lanes)
-    spare = (team if row else 2 * ENOUGH_BLOCKS * THREADS) // sums
-    columns = min(sums, WARP if row else max(sums // (2 * ENOUGH_BLOCKS), MIN_COLUMNS), WARP)
+    is_alone = row or stage.sweep  # the team does all of the stage
+    spare = (team if is_alone else 2 * ENOUGH_BLOCKS * THREADS) // sums
+    columns = min(sums, WARP if is_alone else max(sums // (2 * ENOUGH_BLOCKS), MIN_COLUMNS), WARP)
     split = min(spare, team // columns, _power_of_two_above(length) // STEPS)
     return Walk(stage, vector, lanes, 1 if stage.ordered else max(split, 1))
 

@@ -17,8 +17,9 @@ from farm import ops
 from farm.compiler.codegen.builder import Value
 from farm.compiler.codegen.evaluator import Point
 from farm.compiler.codegen.shuffles import folded
+from farm.compiler.codegen.sweeps import emit_sweep
 from farm.compiler.gpu.block import Block, BlockEvaluator
-from farm.compiler.gpu.schedule import THREADS, WARP, Rows, Walk
+from farm.compiler.gpu.schedule import THREADS, WARP, Rows, Swept, Walk
 from farm.compiler.loops.terms import Reduce, extent, unproved
 from farm.ir import Dim, Symbol
 from farm.ir.dims import ceil_divide, product, substitute
@@ -43,6 +44,26 @@ def emit_rows(rows: Rows, block: Block) -> Dim:
         if n:
             block.barrier()
         _Walker(walk, block, rows.team, row).emit_all_batches()
+    return blocks
+
+
+def emit_swept(swept: Swept, block: Block) -> Dim:
+    sweep, memory = swept.sweep, block.memory
+    blocks = product(map(extent, sweep.axes))
+    task = block.number(blocks)
+    for buffer in sweep.private:
+        if swept.is_shared:
+            block.share(buffer, buffer.size)
+        else:  # the scratch has a copy for each block
+            memory.bases[buffer] = memory.bases[buffer][0], -task * buffer.size
+    walkers = [_Walker(walk, block, THREADS, Point({})) for walk in swept.walks]
+
+    def emit(n: int, _: list[Value]) -> list[Value]:
+        walkers[n].emit_all_batches()
+        block.barrier()
+        return []
+
+    emit_sweep(sweep, [walk.stage for walk in swept.walks], memory, task, emit, [], [block.exchange.memory])
     return blocks
 
 

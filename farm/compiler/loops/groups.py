@@ -20,7 +20,7 @@ from functools import cache, reduce
 from farm.compiler.loops.axes import split_axes
 from farm.compiler.loops.lower import flat_axis, unravel
 from farm.compiler.loops.row_blocks import RowBlocking, block_rows
-from farm.compiler.loops.stage import Stage
+from farm.compiler.loops.stage import Stage, Sweep
 from farm.compiler.loops.strides import leading_axes
 from farm.compiler.loops.terms import Buffer, axis, extent
 from farm.ir import Dim, Symbol
@@ -35,13 +35,17 @@ class Group:
     """Stages that run in one parallel loop.
 
     If there is a `row`, it is every stage's first axis, and a task runs all the stages on a few rows. Only
-    those rows of the `private` buffers are allocated.
+    those rows of the `private` buffers are allocated. The stages of a `Sweep` are a group without a row.
     """
 
     stages: tuple[Stage, ...]
     row: Symbol | None = None
     private: tuple[Buffer, ...] = ()
     blocking: RowBlocking | None = None
+
+    @property
+    def sweep(self) -> Sweep | None:
+        return self.stages[0].sweep
 
 
 def make_groups(
@@ -52,6 +56,10 @@ def make_groups(
     spare = cache(lambda n: _spare_axes(stages[n]))
     stop = len(stages)
     while stop:
+        if sweep := stages[stop - 1].sweep:
+            groups.append(Group(tuple(x for x in stages if x.sweep is sweep), private=sweep.private))
+            stop -= len(groups[-1].stages)
+            continue
         # Grow backwards from a consumer, which brings in only stages that feed the group.
         start = stop - 1
         leading: dict[int, list[Symbol]] = {}
@@ -84,7 +92,7 @@ def _grow(
 ) -> dict[int, list[Symbol]] | None:
     """Try to add stage `new` to the group. Returns each member's row axes, or None if it cannot join."""
     producer, members = stages[new], range(new + 1, stop)
-    if producer.ordered or stages[new + 1].ordered:
+    if producer.sweep or producer.ordered or stages[new + 1].ordered:
         return None
     if any(buffer.overwrites in producer.reads for n in members for buffer in stages[n].writes):
         return None

@@ -17,6 +17,8 @@ from farm.compiler.loops.stage import Stage
 from farm.compiler.loops.terms import Buffer, Load, Store
 from farm.ir import Graph, Node
 
+UPDATES = ops.Scatter | ops.UpdateSlice  # these copy their first operand, and then write some of it
+
 
 def copy(source: Buffer, target: Buffer) -> Stage:
     axes, flat = flat_axis("i", target.size)
@@ -29,7 +31,7 @@ def read_before_updates(graph: Graph) -> set[Node]:
     for node in graph.nodes:
         if not stale.isdisjoint(node.inputs):
             stale.add(node)
-    scatters = (node for node in graph.nodes if isinstance(node.op, ops.Scatter))
+    scatters = (node for node in graph.nodes if isinstance(node.op, UPDATES))
     return {x for node in scatters for x in node.inputs[1:] if x in stale}
 
 
@@ -69,4 +71,5 @@ def _is_safe(stages: list[Stage], output: Buffer) -> bool:
     writer, old = stages[first], output.overwrites
     replaced = {(store.offset,) for store in writer.stores if store.buffer == output}
     reads_ahead = any(load.dims not in replaced for load in writer.loads if load.buffer == old)
-    return not reads_ahead and not any(old in stage.reads for stage in stages[first + 1 :])
+    beside = [stage for stage in stages if writer.sweep and stage.sweep is writer.sweep]  # in other tasks
+    return not reads_ahead and not any(old in stage.reads for stage in (*beside, *stages[first + 1 :]))

@@ -55,7 +55,7 @@ def flat_axis(name: str, size: Dim) -> tuple[tuple[Symbol, ...], Dim]:
     return ((), 0) if size == 1 else ((axis(name, size),), axis(name, size))
 
 
-def _reshaped(index: Index, shape: Shape, source: Shape) -> Index:
+def reshaped(index: Index, shape: Shape, source: Shape) -> Index:
     """The operand's index for a reshape's. Only the axes that the reshape mixes are flattened."""
     result: list[Dim] = []
     start = 0
@@ -69,7 +69,7 @@ def _reshaped(index: Index, shape: Shape, source: Shape) -> Index:
     return (*result, *unravel(ravel(index[start:], shape[start:]), source[len(result) :]))
 
 
-def _broadcast(index: Index, shape: Shape) -> Index:
+def broadcast_index(index: Index, shape: Shape) -> Index:
     return tuple(0 if dim == 1 else i for i, dim in zip(index[len(index) - len(shape) :], shape, strict=True))
 
 
@@ -111,6 +111,9 @@ class Lowering:
             self._known[key] = term
         return self._known[key]
 
+    def is_stored(self, node: Node) -> bool:
+        return node in self._buffers
+
     def compute(self, node: Node, index: Index, guard: Guard = ()) -> Term:
         """The node's own formula, even if it has a buffer."""
         op, dtype = node.op, node.dtype.computed
@@ -146,8 +149,8 @@ class Lowering:
             case ops.MatMul():
                 a, b = node.inputs
                 axes, k = flat_axis(f"r{next(self._serial)}", a.shape[-1])
-                left = self.element(a, _broadcast((*index[:-1], k), a.shape), guard)
-                right = self.element(b, _broadcast((*index[:-2], k, index[-1]), b.shape), guard)
+                left = self.element(a, broadcast_index((*index[:-1], k), a.shape), guard)
+                right = self.element(b, broadcast_index((*index[:-2], k, index[-1]), b.shape), guard)
                 return _reduce(ops.Add, axes, a.shape[-1], apply(ops.Mul, left, right), is_matmul=True)
             case WordMatMul():
                 return self._dot_products(op, *node.inputs, index=index, guard=guard)
@@ -165,7 +168,7 @@ class Lowering:
             return _or_zero(inside, self.element(node.inputs[0], source, guard + inside))
         if op.pattern is Pattern.ELEMENTWISE and op.is_primitive:
             return self._elementwise(
-                node, [self.element(x, _broadcast(index, x.shape), guard) for x in node.inputs]
+                node, [self.element(x, broadcast_index(index, x.shape), guard) for x in node.inputs]
             )
         raise FarmError(f"{op.name} has no lowering: a kernel holds only primitives")
 
@@ -185,10 +188,11 @@ class Lowering:
         def operands(step: Dim) -> tuple[Term, Term]:
             first = step * depth
             left = [
-                self.element(a, _broadcast((*index[:-1], first + n), a.shape), guard) for n in range(depth)
+                self.element(a, broadcast_index((*index[:-1], first + n), a.shape), guard)
+                for n in range(depth)
             ]
             word = self.element(
-                words, _broadcast((*index[:-2], first // per_word, index[-1]), words.shape), guard
+                words, broadcast_index((*index[:-2], first // per_word, index[-1]), words.shape), guard
             )
             if depth == 1:
                 right = field_of(word, first % per_word, op.bits, op.field)
@@ -267,11 +271,11 @@ def _viewed(node: Node, index: Index) -> tuple[Index, Guard]:
     op, shape = node.op, node.inputs[0].shape
     match op:
         case ops.Reshape():
-            return _reshaped(index, node.shape, shape), ()
+            return reshaped(index, node.shape, shape), ()
         case ops.Transpose():
             return tuple(index[op.permutation.index(n)] for n in range(len(shape))), ()
         case ops.Broadcast():
-            return _broadcast(index, shape), ()
+            return broadcast_index(index, shape), ()
         case ops.Windows():
             position, tap = index[op.axis : op.axis + 2]
             return (*index[: op.axis], position * op.stride + tap * op.dilation, *index[op.axis + 2 :]), ()

@@ -111,6 +111,8 @@ def _must_store(x: Node, operand: _Inlined, reader: Node, anchor: Node | None) -
             or reader.op.pattern in (Pattern.MOVEMENT, Pattern.OPAQUE)
             or anchor not in (None, operand.anchor)
         )
+    if isinstance(reader.op, ops.Attention) and x not in reader.inputs[:3]:
+        return False  # a mask has an element for each score, and so is never stored whole
     if reader.op.pattern is Pattern.CONTRACTION:
         # Widening the right operand is one instruction for each vector, which a copy would not save.
         widened = isinstance(x.op, ops.Cast) and operand.work == 1

@@ -17,8 +17,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from farm import ops
+from farm.compiler.loops import attention
 from farm.compiler.loops.axes import block_reduction, join_short_rows, merge_rows, split_axes
-from farm.compiler.loops.in_place import copy, read_before_updates, write_in_place
+from farm.compiler.loops.in_place import UPDATES, copy, read_before_updates, write_in_place
 from farm.compiler.loops.lower import Lowering
 from farm.compiler.loops.materialise import materialised_nodes
 from farm.compiler.loops.matmuls import Prepared
@@ -60,8 +61,12 @@ def make_stages(graph: Graph, target: Target, *, in_panels: bool = True) -> list
     return [
         part
         for n, stage in enumerate(stages)
-        for part in block_reduction(join_short_rows(merge_rows(split_axes(stage))), f"partials{n}")
+        for part in ([stage] if stage.sweep else _reshape_loops(stage, f"partials{n}"))
     ]
+
+
+def _reshape_loops(stage: Stage, partials: str) -> list[Stage]:
+    return block_reduction(join_short_rows(merge_rows(split_axes(stage))), partials)
 
 
 def _lower(graph: Graph, target: Target, in_panels: bool) -> Iterator[Stage]:
@@ -71,7 +76,10 @@ def _lower(graph: Graph, target: Target, in_panels: bool) -> Iterator[Stage]:
     outputs = list(zip(graph.outputs, passed[len(graph.parameters) :], strict=True))
     # Where a tensor is several arguments, the first holds it and the others are copies.
     buffers = dict(reversed([*zip(graph.parameters, passed, strict=False), *outputs]))
-    stored = materialised_nodes(graph, read_before_updates(graph) | prepared.copies | prepared.by_panel)
+    required = (
+        read_before_updates(graph) | attention.destinations(graph) | prepared.copies | prepared.by_panel
+    )
+    stored = materialised_nodes(graph, required)
     _write_straight_to_outputs(graph, stored, buffers)
     lowering = Lowering(graph, buffers)
     for n, node in enumerate(graph.nodes):
@@ -92,7 +100,7 @@ def _write_straight_to_outputs(graph: Graph, stored: set[Node], buffers: dict[No
             if isinstance(node.op, ops.Reshape):
                 buffers[x] = buffers[node]
                 stored.remove(node)
-            elif isinstance(node.op, ops.Scatter) and isinstance(x.op, ops.Scatter) and graph.is_read_once(x):
+            elif isinstance(node.op, UPDATES) and isinstance(x.op, UPDATES) and graph.is_read_once(x):
                 buffers[x] = buffers[node]
 
 
@@ -104,7 +112,7 @@ def _fuse_loops(stages: list[Stage]) -> list[Stage]:
             if joined := _fused(merged[n], stage):
                 merged[n] = joined
                 break
-            if merged[n].writes & stage.reads:
+            if merged[n].writes & (stage.reads | stage.writes):
                 merged.append(stage)
                 break
         else:
@@ -127,6 +135,7 @@ def _without_dead_stores(stages: list[Stage]) -> list[Stage]:
     kept: list[Stage] = []
     read: set[Buffer] = set()
     for stage in reversed(stages):
+        read.update(stage.sweep.private if stage.sweep else ())  # an earlier stage may read these again
         if stores := tuple(s for s in stage.stores if s.buffer.argument is not None or s.buffer in read):
             kept.append(replace(stage, stores=stores))
             read |= kept[-1].reads
@@ -136,7 +145,7 @@ def _without_dead_stores(stages: list[Stage]) -> list[Stage]:
 def _fused(first: Stage, second: Stage) -> Stage | None:
     if not second.reads & (first.reads | first.writes) or len({*first.terms, *second.terms}) > MAX_TERMS:
         return None
-    if (first.reduces and second.reduces) or first.ordered or second.ordered:
+    if (first.reduces and second.reduces) or any(x.ordered or x.sweep for x in (first, second)):
         return None
     if first.axes != second.axes:
         if (position := _visited_once(first, second)) is None:

@@ -35,12 +35,37 @@ class Reuse:
 
 
 @dataclass(frozen=True)
+class Blocks:
+    """A loop over a range that the data gives: `for start in range(limits[0], limits[1], size)`."""
+
+    limits: Buffer
+    size: int
+    start: Symbol
+    length: Dim  # a symbol for `min(size, limits[1] - start)`, unless every block is known to be whole
+
+
+@dataclass(frozen=True, eq=False)
+class Sweep:
+    """Stages that a task runs in turn, at each point of `axes`, with its own copy of each `private` buffer.
+
+    Those that `repeat` run together for each of the `blocks`, and can carry results from one to the next.
+    """
+
+    axes: tuple[Symbol, ...]
+    private: tuple[Buffer, ...]
+    blocks: Blocks | None = None
+
+
+@dataclass(frozen=True)
 class Stage:
     """Stores made at every point of `axes`. The points are independent, except along `ordered`."""
 
     axes: tuple[Symbol, ...]
     stores: tuple[Store, ...]
     ordered: Symbol | None = None  # an axis whose steps read what earlier ones stored
+    sweep: Sweep | None = None
+    repeats: bool = False  # for each block of its sweep
+    prefetches: tuple[Load, ...] = ()  # what later stages will read, to ask for at each step of its reduction
 
     @cached_property
     def terms(self) -> list[Term]:
@@ -177,7 +202,8 @@ class Stage:
             lambda term: replace(term, dims=tuple(map(changed, term.dims))) if term.dims else term
         )
         stores = tuple(replace(store, offset=changed(store.offset)) for store in stage.stores)
-        return replace(self, axes=tuple(axes), stores=stores)
+        prefetches = tuple(replace(load, dims=(changed(load.offset),)) for load in self.prefetches)
+        return replace(self, axes=tuple(axes), stores=stores, prefetches=prefetches)
 
     def __str__(self) -> str:
         ids = {term: f"%{n}" for n, term in enumerate(self.terms)}

@@ -1,6 +1,6 @@
 """The stages that write one materialised node into its buffer.
 
-Most nodes take one loop over their elements. Concat, Scan, Scatter and Transform have loops of their own:
+Most nodes take one loop over their elements. Attention, and ops such as these, have loops of their own:
 
     Concat(Exp(a[3]), b[5])    for i < 3:  y[i] = Exp(a[i])
                                for i < 5:  y[i + 3] = b[i]
@@ -14,12 +14,25 @@ from collections.abc import Iterator
 from functools import cache, partial, reduce
 
 from farm import ops
-from farm.compiler.loops.lower import Index, Lowering, flat_axis, ravel, unravel
+from farm.compiler.loops import attention
+from farm.compiler.loops.lower import Index, Lowering, broadcast_index, flat_axis, ravel, unravel
 from farm.compiler.loops.stage import Stage
-from farm.compiler.loops.terms import Buffer, Inside, Load, Lookup, Number, Store, Term, apply, axis
+from farm.compiler.loops.terms import (
+    Buffer,
+    Checked,
+    Inside,
+    Load,
+    Lookup,
+    Number,
+    Position,
+    Store,
+    Term,
+    apply,
+    axis,
+)
 from farm.compiler.loops.words import word_of
 from farm.ir import Dim, DType, Node
-from farm.ir.dims import minimum, product
+from farm.ir.dims import at_most, less, minimum, product
 
 
 def write_stages(node: Node, buffer: Buffer, lowering: Lowering) -> Iterator[Stage]:
@@ -30,6 +43,10 @@ def write_stages(node: Node, buffer: Buffer, lowering: Lowering) -> Iterator[Sta
             yield _scan(node.op, node.inputs[0], buffer, lowering)
         case ops.Scatter():
             yield from _scatter(node.op, node, buffer, lowering)
+        case ops.UpdateSlice():
+            yield from _update_slice(node.op.axis, node, buffer, lowering)
+        case _ if path := attention.path_to(node, lowering):
+            yield from attention.stages(path, buffer, lowering)
         case ops.Transform():
             yield _transform(node.op, node, buffer, lowering)
         case ops.Pad() if node.dtype in ops.BYTES and node.shape[-1:] == (4,):
@@ -91,6 +108,31 @@ def _scatter(op: ops.Scatter, node: Node, buffer: Buffer, lowering: Lowering) ->
         new = apply(op.combine.function, old, new)
     value = Lookup(x.dtype, args=(position, apply(ops.Select(), valid, new, old)), binds=(found,))
     yield Stage((step, *inner), (Store(buffer, offset, value),), ordered=step)
+
+
+def _update_slice(along: int, node: Node, buffer: Buffer, lowering: Lowering) -> Iterator[Stage]:
+    x, rows, starts = node.inputs
+    yield _placed(x, node, 0, 0, buffer, lowering)
+    if rows.type.size == 0:
+        return
+    last = x.shape[along] - rows.shape[along]
+    if isinstance(starts.op, ops.DimValue) and at_most(0, starts.op.dim) and at_most(starts.op.dim, last):
+        yield _placed(rows, node, along, starts.op.dim, buffer, lowering)
+        return
+    # Rows that could fit nowhere take no steps.
+    shape = (*rows.shape[:along], rows.shape[along] * less(-1, last), *rows.shape[along + 1 :])
+    axes = tuple(axis(f"i{n}", dim) for n, dim in enumerate(shape) if dim != 1)
+    index = tuple(0 if dim == 1 else axis(f"i{n}", dim) for n, dim in enumerate(shape))
+    start, zero = axis("start", last + 1), Number(DType.INT64, 0)
+    wanted = lowering.element(starts, broadcast_index(index[:along], starts.shape))
+    limit = Position(DType.INT64, dims=(last,))
+    valid = apply(ops.And, apply(ops.LessEqual, zero, wanted), apply(ops.LessEqual, wanted, limit))
+    found = Checked(DType.INT64, args=(apply(ops.Not, valid), apply(ops.Select(), valid, wanted, zero)))
+    # A bad start stores the first rows back unchanged.
+    offset = ravel((*index[:along], start + index[along], *index[along + 1 :]), x.shape)
+    new, old = lowering.element(rows, index), Load(x.dtype.computed, buffer, dims=(offset,))
+    value = Lookup(new.dtype, args=(found, apply(ops.Select(), valid, new, old)), binds=(start,))
+    yield Stage(axes, (Store(buffer, offset, value),))
 
 
 def _transform(op: ops.Transform, node: Node, buffer: Buffer, lowering: Lowering) -> Stage:

@@ -17,7 +17,7 @@ from farm.formats.onnx.nodes import reads
 from farm.formats.onnx.tensors import Storage
 from farm.ir import Array, Dim, Node
 
-Table: TypeAlias = Converters[Node | Sequence[Node]]
+Table: TypeAlias = Converters[Node | Sequence[Node | None]]
 
 SUBMIT_THE_ORIGINAL = "submit the model as it was exported, before ONNX Runtime's tools rewrote it"
 
@@ -48,6 +48,7 @@ class Call:
     tensors: Mapping[str, Node | None]  # all that the node can name
     # Converts a subgraph with the given inputs, and returns its outputs. It too can name `tensors`.
     inline: Callable[[GraphProto, Sequence[Node]], list[Node]]
+    as_defined: Callable[[], Sequence[Node | None]]  # the results, by the onnx package's definition of the op
 
     @property
     def builder(self) -> Builder:

@@ -54,17 +54,23 @@ class GraphImporter:
             raise FarmError(f'the tensor "{name}" is never defined')
         return value
 
-    def convert_graph(self, graph: GraphProto, spans: Mapping[int, range]) -> list[Node]:
-        """Convert a graph whose inputs are already defined, and return its outputs.
+    def convert_nodes(
+        self,
+        graph: GraphProto,
+        nodes: Sequence[NodeProto],
+        outputs: Sequence[str],
+        spans: Mapping[int, range],
+    ) -> list[Node]:
+        """Convert these nodes of a graph whose inputs are already defined, and return these outputs.
 
         `spans` has the byte ranges of the initialisers whose data `parse_model` left in the file.
         """
         for position, tensor in enumerate(graph.initializer):
             with located(place=f'initialiser "{tensor.name}"'):
                 self.define(tensor.name, self.attempt.constant(tensor, tensor.name, spans.get(position)))
-        self._convert_all(graph.node)
+        self._convert_all(nodes)
         with located(place=None if self.depth else "the graph's outputs"):
-            return [self.look_up(x.name) for x in graph.output]
+            return [self.look_up(name) for name in outputs]
 
     def inline_graph(self, graph: GraphProto, operands: Sequence[Node | None]) -> list[Node]:
         initialised = {tensor.name for tensor in graph.initializer}
@@ -74,7 +80,7 @@ class GraphImporter:
         inner = self._nested(self.values.new_child())
         for name, operand in zip(names, operands, strict=True):
             inner.define(name, operand)
-        return inner.convert_graph(graph, {})
+        return inner.convert_nodes(graph, graph.node, [x.name for x in graph.output], {})
 
     def inline_function(
         self, function: FunctionProto, node: NodeProto, operands: Sequence[Node | None]
@@ -122,11 +128,15 @@ class GraphImporter:
         if function := self.functions.called_by(node):
             return self.inline_function(function, node, operands)
         op, name = op_of(node), self.caller or name_of(node)
-        if op in CONVERTERS:
-            call = Call(node, name, self.opset, self.attempt, self.values, self.inline_graph)
-            converted = CONVERTERS.convert(op, call, operands)
-            return [converted] if isinstance(converted, Node) else converted
-        if not defining_schema(op, self.opset):
-            raise FarmError(f"its definition needs the unsupported op {op}")
-        body = standard_body(node, self.opset, operands)
-        return replace(self, caller=name).inline_function(body, node, operands)
+
+        def as_defined() -> Sequence[Node | None]:
+            if not defining_schema(op, self.opset):
+                raise FarmError(f"its definition needs the unsupported op {op}")
+            body = standard_body(node, self.opset, operands)
+            return replace(self, caller=name).inline_function(body, node, operands)
+
+        if op not in CONVERTERS:
+            return as_defined()
+        call = Call(node, name, self.opset, self.attempt, self.values, self.inline_graph, as_defined)
+        converted = CONVERTERS.convert(op, call, operands)
+        return [converted] if isinstance(converted, Node) else converted

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from onnx import AttributeProto, GraphProto, NodeProto, OperatorSetIdProto
 
@@ -36,3 +36,14 @@ def reads(node: NodeProto) -> Iterator[str]:
         own.update(name for inner in graph.node for name in inner.output)
         used = [*(name for inner in graph.node for name in reads(inner)), *(x.name for x in graph.output)]
         yield from (name for name in used if name not in own)
+
+
+def needed_nodes(nodes: Sequence[NodeProto], outputs: Iterable[str]) -> list[NodeProto]:
+    """The nodes that these tensors depend on, in their given order."""
+    writers = {name: n for n, node in enumerate(nodes) for name in node.output if name}
+    needed, names = set(), list(outputs)
+    for name in names:
+        if (n := writers.get(name)) is not None and n not in needed:
+            needed.add(n)
+            names += reads(nodes[n])
+    return [nodes[n] for n in sorted(needed)]

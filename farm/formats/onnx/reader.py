@@ -16,44 +16,47 @@ from farm.formats.onnx.converters import CONVERTERS
 from farm.formats.onnx.functions import LocalFunctions
 from farm.formats.onnx.importer import GraphImporter
 from farm.formats.onnx.narrow import refuse_narrow
-from farm.formats.onnx.nodes import opset_of
+from farm.formats.onnx.nodes import needed_nodes, opset_of
 from farm.formats.onnx.support import check_supported
 from farm.formats.onnx.tensors import Storage, dtype_of
 from farm.formats.onnx.wire import parse_model
-from farm.formats.source import Dims, Source
+from farm.formats.selection import wanted_outputs
+from farm.formats.source import Dims, Options, Source
 from farm.ir import Node, Shape, TensorType, parameter
 from farm.ir.types import Unequal
 
 OLDEST_OPSET = 7  # before it, broadcasting followed other rules
 
 
-def read_model(input: Path | ModelProto, dims: Dims, *, exact: bool = False) -> Source:
+def read_model(input: Path | ModelProto, dims: Dims, options: Options) -> Source:
     model, spans = parse_model(input) if isinstance(input, Path) else (input, {})
     storage = Storage(input if isinstance(input, Path) else None)
     if not model.graph.output:
         raise FarmError("the ONNX model has no graph, or its graph has no outputs")
     opset = _opset_of(model)
-    check_supported(model, opset, CONVERTERS)
     initialised = {tensor.name for tensor in model.graph.initializer}
     inputs = [x for x in model.graph.input if x.name not in initialised]
+    output_names = wanted_outputs([x.name for x in inputs], [x.name for x in model.graph.output], options)
+    # What the chosen outputs do not need is not read, so it may even be unsupported.
+    nodes = model.graph.node if options.outputs is None else needed_nodes(model.graph.node, output_names)
+    check_supported(model, nodes, output_names, opset, CONVERTERS)
 
     def convert(
         builder: Builder, shapes: Mapping[str, Shape], assume_slices_fit: bool = False
     ) -> tuple[list[Node], list[Node]]:
-        attempt = Attempt(builder, storage, assume_slices_fit, exact)
+        attempt = Attempt(builder, storage, assume_slices_fit, options.exact)
         importer = GraphImporter(LocalFunctions(model), attempt, opset)
         for x in inputs:
             with located(place=f'input "{x.name}"'):
                 type = TensorType(dtype_of(x.type.tensor_type.elem_type), shapes[x.name])
                 importer.define(x.name, parameter(type, x.name))
-        outputs = importer.convert_graph(model.graph, spans)
-        for declared, output in zip(model.graph.output, outputs, strict=True):
-            with located(place=f'output "{declared.name}"'):
+        outputs = importer.convert_nodes(model.graph, nodes, output_names, spans)
+        for name, output in zip(output_names, outputs, strict=True):
+            with located(place=f'output "{name}"'):
                 refuse_narrow(output)
         return [importer.look_up(x.name) for x in inputs], outputs
 
     bound = bind_dims({x.name: _declared_shape(x) for x in inputs}, dims)
-    output_names = [x.name for x in model.graph.output]
     try:
         return build_source(convert, bound, output_names)
     except Unequal:

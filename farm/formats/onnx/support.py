@@ -21,10 +21,13 @@ _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 _FOR_ONE_CPU = ("com.microsoft.nchwc.", "com.microsoft.Nhwc", "com.microsoft.QLinearConv", "com.ms.internal.")
 
 
-def check_supported(model: ModelProto, opset: int, converters: Table) -> None:
-    """Refuse a model that uses an unsupported op or type, or that is too large once it is inlined."""
+def check_supported(
+    model: ModelProto, nodes: Iterable[NodeProto], outputs: Collection[str], opset: int, converters: Table
+) -> None:
+    """Refuse these nodes and outputs if they use an unsupported op or type, or are too large once inlined."""
     survey = _Survey(LocalFunctions(model), converters)
-    size = survey.graph(model.graph, opset, 0)
+    survey.note_tensors(model.graph, outputs)
+    size = survey.nodes(nodes, opset, 0)
     if found := {kind: uses for kind, uses in survey.unsupported.items() if uses}:
         raise FarmError(
             "; ".join(
@@ -55,15 +58,18 @@ class _Survey:
         self._sizes: dict[int, int] = {}  # of each function, in nodes
 
     def graph(self, graph: GraphProto, opset: int, depth: int) -> int:
-        for value in (*graph.input, *graph.output):
+        self.note_tensors(graph, [x.name for x in graph.output])
+        return self.nodes(graph.node, opset, depth)
+
+    def note_tensors(self, graph: GraphProto, outputs: Collection[str]) -> None:
+        for value in (*graph.input, *(x for x in graph.output if x.name in outputs)):
             self._note_value(value.type, value.name)
         for tensor in graph.initializer:
             self._note_element(tensor.data_type, tensor.name, may_be_narrow=True)
         for sparse in graph.sparse_initializer:
             self._note("type", "sparse tensor", sparse.values.name)
-        return self._nodes(graph.node, opset, depth)
 
-    def _nodes(self, nodes: Iterable[NodeProto], opset: int, depth: int) -> int:
+    def nodes(self, nodes: Iterable[NodeProto], opset: int, depth: int) -> int:
         if depth > MAX_DEPTH:
             raise FarmError(
                 f"its functions call themselves, or they and its subgraphs nest over {MAX_DEPTH} deep"
@@ -74,7 +80,7 @@ class _Survey:
             if function := self._functions.called_by(node):
                 if id(function) not in self._sizes:
                     version = opset_of(function.opset_import) or opset
-                    self._sizes[id(function)] = self._nodes(function.node, version, depth + 1)
+                    self._sizes[id(function)] = self.nodes(function.node, version, depth + 1)
                 size += self._sizes[id(function)]
             elif (op := op_of(node)) in self._converters or defining_schema(op, opset):
                 self._note_attributes(node)

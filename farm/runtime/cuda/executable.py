@@ -27,7 +27,7 @@ class Stretch:
     launches: Sequence[Launch]
     first: int  # how many of the routine's launches are written before them
     symbols: Sequence[Symbol]
-    cells: Sequence[Buffer]
+    cells: Sequence[Buffer]  # and resident inputs, whose addresses change too
 
 
 @dataclass(frozen=True)
@@ -55,8 +55,10 @@ class GpuExecutable:
         artifacts: Mapping[str, bytes],
         weights: Sequence[Array],
         symbols: Mapping[str, Symbol],
+        resident: Iterable[int] = (),
     ) -> None:
-        self.symbols = symbols
+        """The `resident` inputs are passed as addresses on the GPU, and stay there."""
+        self.symbols, self.resident = symbols, {Buffer(Space.INPUT, n) for n in resident}
         self.dim = cache(partial(parse_dim, symbols={**symbols, Load.SYMBOL: LOADED}))
         self.launches = plan.main.launches
         self.steps = list(self._grouped(_with_appends(plan.main.instructions)))
@@ -65,7 +67,11 @@ class GpuExecutable:
         self.outputs = [result.buffer for result in plan.outputs]
         # The size in bytes of everything in the arena, which on a GPU holds the inputs and outputs too.
         self.arena: dict[Buffer, Dim] = {
-            **{buffer: self._bytes(x) for buffer, x in zip(self.inputs, plan.inputs, strict=True)},
+            **{
+                buffer: self._bytes(x)
+                for buffer, x in zip(self.inputs, plan.inputs, strict=True)
+                if buffer not in self.resident
+            },
             **{x.buffer: self._bytes(x.tensor) for x in plan.outputs if x.buffer.space is Space.OUTPUT},
             **{Buffer(Space.ARENA, n): self.dim(size) for n, size in enumerate(plan.main.arena)},
         }
@@ -92,8 +98,9 @@ class GpuExecutable:
                 continue
             launches = [x for x in group if isinstance(x, Launch)]
             symbols = symbols_of(self.dim(text) for x in launches for text in x.dims)
-            cells = {b: None for x in launches for b in (*x.inputs, *x.outputs) if b.space is Space.CELL}
-            yield Stretch(launches, first, list(symbols), list(cells))
+            buffers = dict.fromkeys(b for x in launches for b in (*x.inputs, *x.outputs))
+            cells = [b for b in buffers if b.space is Space.CELL or b in self.resident]
+            yield Stretch(launches, first, list(symbols), cells)
             first += len(launches)
 
 

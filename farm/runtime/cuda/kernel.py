@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple, cast
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from farm.ir import Dim, Symbol
+from farm.ir import Symbol
 from farm.ir.dim_text import parse_dim
+from farm.ir.dims import evaluate
 from farm.runtime.abi import Status, status_error
 from farm.runtime.assembler import too_large
 from farm.runtime.cuda.abi import Header
@@ -15,10 +16,6 @@ from farm.runtime.cuda.device import device
 from farm.runtime.cuda.memory import Stream
 
 _MAX_BLOCKS = 2**31 - 1
-
-
-def evaluate(dim: Dim, values: Mapping[Symbol, int]) -> int:
-    return dim if isinstance(dim, int) else cast(int, dim.substitute(values))
 
 
 class Grid(NamedTuple):

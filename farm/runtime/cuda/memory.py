@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+
+import numpy as np
 
 from farm.errors import GpuUnavailable
 from farm.ir.types import MAX_BYTES
 from farm.runtime.cuda.device import device
+from farm.runtime.memory import address
 
 ALIGNMENT = 256  # what the driver gives, and enough that a warp's accesses straddle no extra line
+_ZEROS = 1 << 24  # bytes that are cleared at once
 
 
 class Block:
@@ -62,3 +66,21 @@ class Stream:
     def _transfer(self, function: str, destination: int, source: int, size: int) -> None:
         if size > 0:
             self._gpu.call(function, destination, source, size, self.handle)
+
+
+class DeviceMemory:
+    """A session's bytes on the GPU, where they stay between steps."""
+
+    def __init__(self, size: int) -> None:
+        zeros = np.zeros(min(size, _ZEROS), np.uint8)
+        with device().current():
+            self._block, self._stream = Block(size), Stream()
+            self.address = self._block.address
+            with self._stream.finishing():
+                for start in range(0, size, _ZEROS):
+                    self._stream.upload(self.address + start, address(zeros), min(size - start, _ZEROS))
+
+    def copy(self, spans: Sequence[tuple[int, int, int]]) -> None:
+        with device().current(), self._stream.finishing():
+            for span in spans:
+                self._stream.copy(*span)

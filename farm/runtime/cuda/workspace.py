@@ -9,10 +9,11 @@ import numpy as np
 
 from farm.errors import FarmError
 from farm.ir import Array, Symbol
+from farm.ir.dims import evaluate
 from farm.runtime.abi import status_error
 from farm.runtime.cuda.device import device
 from farm.runtime.cuda.executable import LOADED, Append, GpuExecutable, Step, Stretch, end_to_end
-from farm.runtime.cuda.kernel import Configuration, Launches, evaluate
+from farm.runtime.cuda.kernel import Configuration, Launches
 from farm.runtime.cuda.memory import Block, Stream
 from farm.runtime.executable import blaming, unmet
 from farm.runtime.memory import address
@@ -38,6 +39,7 @@ class GpuWorkspace:
         self._blocks: dict[Buffer | str, Block] = {}  # the cells, the arena and the scratch
         self._layouts: dict[tuple[int, ...], _Layout] = {}
         self._prepared: dict[tuple[object, ...], Launches] = {}
+        self._resident: dict[Buffer, int] = {}
         self._kept = 0
         self._values: dict[Symbol, int] = {}
         self._number = np.zeros(1, np.int64)
@@ -59,13 +61,16 @@ class GpuWorkspace:
         with device().current(), stream.finishing():
             self._layout = _, addresses, sizes = self._layouts.get(given) or self._lay_out(given)
             for buffer in executable.inputs:
-                stream.upload(addresses[buffer], next(hosts), sizes[buffer])
+                if buffer in executable.resident:
+                    self._resident[buffer] = next(hosts)
+                else:
+                    stream.upload(addresses[buffer], next(hosts), sizes[buffer])
             counter = 0
             while counter < len(executable.steps):
                 label = self._follow(executable.steps[counter])
                 counter = counter + 1 if label is None else executable.labels[label]
             for buffer, host in zip(executable.outputs, hosts, strict=True):
-                if buffer.space is not Space.CELL:
+                if buffer in addresses:
                     stream.download(host, addresses[buffer], sizes[buffer])
             self._download_statuses()
         self._check_statuses()
@@ -172,7 +177,7 @@ class GpuWorkspace:
         if buffer.space is Space.WEIGHT:
             return self._executable.weights[buffer.index]
         if buffer.space is not Space.CELL:
-            return self._layout.addresses[buffer]
+            return self._resident[buffer] if buffer in self._resident else self._layout.addresses[buffer]
         return self._blocks[buffer].address if buffer in self._blocks else 0  # one never written is empty
 
     def _size(self, text: DimText) -> int:
@@ -181,9 +186,9 @@ class GpuWorkspace:
     def _require(self, limits: Require) -> None:
         size = self._size(limits.size)
         if size < (low := self._size(limits.low)):
-            raise blaming(limits, unmet(size, low))
+            raise unmet(limits, size, low)
         if limits.high is not None and size > (high := self._size(limits.high)):
-            raise blaming(limits, unmet(size, high))
+            raise unmet(limits, size, high)
 
     def _load(self, buffer: Buffer) -> int:
         """Read an int64 from the GPU.

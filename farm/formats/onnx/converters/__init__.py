@@ -4,6 +4,7 @@ from farm.formats.converters import Converters
 from farm.formats.onnx.call import Table
 from farm.formats.onnx.converters import (
     algebra,
+    attention,
     control,
     data_dependent,
     elementwise,
@@ -28,6 +29,7 @@ CONVERTERS: Table = Converters(
         family.CONVERTERS
         for family in (
             algebra,
+            attention,
             elementwise,
             generators,
             indexing,

@@ -5,8 +5,16 @@ Each is spelt as the ops that it replaced are, so that a model shares kernels wi
 
 from farm.formats.converters import Converters
 from farm.formats.onnx.call import Table
-from farm.formats.onnx.converters.microsoft import attention, blocks, fused, normalisations, products, qlinear
+from farm.formats.onnx.converters.microsoft import (
+    attention,
+    blocks,
+    fused,
+    grouped,
+    normalisations,
+    products,
+    qlinear,
+)
 
 CONVERTERS: Table = Converters(
-    *(family.CONVERTERS for family in (attention, blocks, fused, normalisations, products, qlinear))
+    *(family.CONVERTERS for family in (attention, blocks, fused, grouped, normalisations, products, qlinear))
 )

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-
-import numpy as np
 
 from farm import ops
 from farm.errors import FarmError
 from farm.formats.constraints import broadcastable
 from farm.formats.converters import Converters
 from farm.formats.onnx.call import SUBMIT_THE_ORIGINAL, Call, Table
+from farm.formats.onnx.converters.heads import default_scale, merge_heads, part, rotate, split_heads
 from farm.formats.onnx.converters.layers import matmul
 from farm.formats.onnx.converters.microsoft.fused import biased
 from farm.formats.onnx.converters.microsoft.products import scaled_product
@@ -26,10 +24,6 @@ CONVERTERS: Table = Converters()
 _ATTRIBUTES = "num_heads", "scale", "mask_filter_value", "unidirectional"
 
 
-def _part(x: Node, axis: int, start: Dim, count: Dim) -> Node:
-    return ops.cut(x, {axis % x.rank: (start, 1, count)})
-
-
 def _thirds(x: Node | None, sizes: Sequence[Dim]) -> list[Node | None]:
     """The parts of the last axis for the queries, the keys and the values. One number serves all three."""
     if x is None or not x.rank:
@@ -37,21 +31,7 @@ def _thirds(x: Node | None, sizes: Sequence[Dim]) -> list[Node | None]:
     equate(
         x.shape[-1], sum(sizes), f"a {x.type} does not divide into queries, keys and values of {list(sizes)}"
     )
-    return [_part(x, -1, sum(sizes[:n]), sizes[n]) for n in range(3)]
-
-
-def _heads(x: Node, count: int) -> Node:
-    """`[batch, length, hidden]` as `[batch, heads, length, size]`."""
-    if x.rank != 3:
-        raise FarmError(f"it needs a tensor with three axes, not a {x.type}", hint=SUBMIT_THE_ORIGINAL)
-    return ops.transpose(
-        ops.reshape(x, (*x.shape[:2], count, ops.group_size(x.shape[2], count))), (0, 2, 1, 3)
-    )
-
-
-def _merged(x: Node) -> Node:
-    batch, heads, length, size = x.shape
-    return ops.reshape(ops.transpose(x, (0, 2, 1, 3)), (batch, length, heads * size))
+    return [part(x, -1, sum(sizes[:n]), sizes[n]) for n in range(3)]
 
 
 def _visible(mask: Node, batch: Dim, length: Dim, total: Dim) -> Node:
@@ -71,7 +51,7 @@ def _visible(mask: Node, batch: Dim, length: Dim, total: Dim) -> Node:
     keys = ops.cast(ops.Iota(total)(), mask.dtype)
 
     def limits(start: Dim) -> Node:
-        return ops.reshape(_part(mask, 0, start, batch), (batch, 1, 1, 1))
+        return ops.reshape(part(mask, 0, start, batch), (batch, 1, 1, 1))
 
     return (keys < limits(0)) & (keys >= limits(batch)) if has_starts else keys < limits(0)
 
@@ -93,25 +73,23 @@ def _attend(
     if mask:
         padding = ops.where(_visible(mask, batch, length, total), zero, call.real("mask_filter_value", -1e4))
         bias = padding + bias if bias else padding
-    if call.integer("unidirectional", 0):
-        last = ops.reshape(ops.Iota(length)(), (length, 1)) + ops.dim_value(total - length, DType.INT64)
-        bias = ops.where(ops.Iota(total)() <= last, bias or zero, -math.inf)
-    # The root is rounded as an exporter's constant is, so that the kernel is the same.
-    scale = call.real("scale", 0.0) or 1 / float(np.sqrt(np.float32(max(*ops.static(size), 1))))
-    return _merged(ops.Attention(scale)(queries, keys, values, *([bias] if bias else [])))
+    stop = ops.reshape(ops.Iota(length)(), (length, 1)) + ops.dim_value(total - length + 1, DType.INT64)
+    op = ops.Attention(call.real("scale", 0.0) or default_scale(size))
+    is_causal = call.integer("unidirectional", 0)
+    return merge_heads(ops.attend(op, queries, keys, values, bias=bias, stop=stop if is_causal else None))
 
 
 def _self_attention(
     call: Call, projections: Sequence[Node], mask: Node | None, past: Node | None, bias: Node | None
 ) -> list[Node]:
-    queries, keys, values = (_heads(x, call.integer("num_heads")) for x in projections)
+    queries, keys, values = (split_heads(x, call.integer("num_heads")) for x in projections)
     if not past and not any(call.node.output[1:]):
         return [_attend(call, queries, keys, values, mask, bias)]
     if past:
         if past.rank != 5 or past.shape[0] != 2:
             raise FarmError(f"the past is a {past.type}, and must be [2, batch, heads, length, size]")
         keys, values = (
-            ops.concatenate(2, ops.reshape(_part(past, 0, n, 1), past.shape[1:]), x)
+            ops.concatenate(2, ops.reshape(part(past, 0, n, 1), past.shape[1:]), x)
             for n, x in enumerate((keys, values))
         )
     present = ops.concatenate(0, *(ops.reshape(x, (1, *x.shape)) for x in (keys, values)))
@@ -197,11 +175,14 @@ def multi_head_attention(
     if (past_keys is None) != (past_values is None):
         raise FarmError("it needs both past keys and past values, or neither")
     heads = call.integer("num_heads")
-    operands = [_heads(queries, heads), *(x if x.rank == 4 else _heads(x, heads) for x in (keys, values))]
+    operands = [
+        split_heads(queries, heads),
+        *(x if x.rank == 4 else split_heads(x, heads) for x in (keys, values)),
+    ]
     biases = _thirds(bias, [heads * x.shape[3] for x in operands])
     # Keys and values that come split into heads have had their biases.
     queries, keys, values = (
-        x if x.rank == 4 else _heads(biased(x, b), heads)
+        x if x.rank == 4 else split_heads(biased(x, b), heads)
         for x, b in zip((queries, keys, values), biases, strict=True)
     )
     if call.integer("unidirectional", 0):
@@ -218,32 +199,15 @@ def rotary_embedding(call: Call, x: Node, positions: Node, cos: Node, sin: Node)
         raise FarmError('a "scale" other than 1 is not supported', hint="scale the tables instead")
     if x.rank not in (3, 4) or cos.rank != 2 or cos.shape != sin.shape:
         raise FarmError("it needs an input with three or four axes, and two tables of one shape")
-    [width] = ops.static(cos.shape[1])
-    rotated = call.integer("rotary_embedding_dim", 0)
     split = x
     if x.rank == 3:
-        [hidden] = ops.static(x.shape[2])
-        split = _heads(x, call.integer("num_heads", 0) or hidden // max(2 * width, 1))
-    batch, heads, length, size = split.shape
-    [rotated] = ops.static(rotated or size)
-    if (half := rotated // 2) != width or rotated % 2 or rotated > ops.static(size)[0]:
-        raise FarmError(f"tables of {width} columns cannot rotate {rotated} elements of a head of {size}")
+        hidden, width = ops.static(x.shape[2], cos.shape[1])
+        split = split_heads(x, call.integer("num_heads", 0) or hidden // max(2 * width, 1))
+    batch, _, length, size = split.shape
     if positions.rank < 2 and positions.type.size == 1:  # the first position
         positions = ops.reshape(positions, (1, 1)) + ops.cast(ops.Iota(length)(), positions.dtype)
     else:
         ops.check_shape(positions.type, (batch, length), f"the positions, a {positions.type}, do not fit")
-    positions = ops.reshape(positions, (positions.shape[0], 1, length))
-
-    # The two elements of a pair lie along an axis of their own, so that reversing it swaps them.
-    axis, pairs = (4, (half, 2)) if call.integer("interleaved", 0) else (3, (2, half))
-    paired = ops.reshape(ops.widen(_part(split, 3, 0, rotated)), (batch, heads, length, *pairs))
-    spaced = (*positions.shape, *((half, 1) if axis == 4 else (1, half)))
-    cos, sin = (
-        ops.reshape(ops.widen(ops.Gather(0, ops.OutOfRange.ERROR)(t, positions)), spaced) for t in (cos, sin)
-    )
-    is_first = ops.reshape(ops.Iota(2)(), (2, *[1] * (4 - axis))) < 1
-    turned = paired * cos + ops.cut(paired, {axis: (1, -1, 2)}) * ops.where(is_first, -sin, sin)
-    y = ops.cast(ops.reshape(turned, (batch, heads, length, rotated)), x.dtype)
-    if rotated != size:
-        y = ops.concatenate(3, y, _part(split, 3, rotated, size - rotated))
-    return _merged(y) if x.rank == 3 else y
+    rotated, is_interleaved = call.integer("rotary_embedding_dim", 0) or size, call.integer("interleaved", 0)
+    y = rotate(split, positions, cos, sin, rotated, is_interleaved=bool(is_interleaved))
+    return merge_heads(y) if x.rank == 3 else y
