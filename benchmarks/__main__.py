@@ -4,13 +4,14 @@ import argparse
 import os
 from pathlib import Path
 
-from benchmarks import akg, contention, latency, low_precision, networks, startup
+from benchmarks import akg, contention, language, latency, low_precision, networks, startup
 from benchmarks.harness import PAIRS
 from benchmarks.report import machine, write_section
 
 SECTIONS = {
     "latency": latency,
     "low-precision": low_precision,
+    "language": language,
     "contention": contention,
     "startup": startup,
     "akg": akg,
@@ -42,7 +43,7 @@ def parse_options():
     options = parser.parse_args()
     if not options.page.is_file():
         parser.error(f"there is no {options.page}: run this from the top of the repository")
-    models = networks.CASES | networks.LOW_PRECISION
+    models = [*networks.CASES, *networks.LOW_PRECISION, language.NAME]
     if not any(options.only in name for name in models):
         parser.error(f"--only matches none of {', '.join(models)}")
     if "akg" in options.sections and not (options.mindspore_python or options.akg_builds):

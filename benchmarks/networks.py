@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from huggingface_hub import hf_hub_download
 
-from tests.models.feeds import cached_text, images
+from tests.models.feeds import cached_text, features, images
 
 
 class Case(NamedTuple):
@@ -53,6 +53,10 @@ def distilgpt2(past, length):
     )
 
 
+def whisper_encoder():
+    return Case(exported("whisper-encoder"), {"batch": 1}, features(1))
+
+
 CASES = {
     "MiniLM 1x128": partial(minilm, 1, 128),
     "MiniLM 1x16": partial(minilm, 1, 16),
@@ -62,6 +66,7 @@ CASES = {
     "ViT-base": vit,
     "distilgpt2 prompt": partial(distilgpt2, 0, 64),
     "distilgpt2 decoding": partial(distilgpt2, 64, 1),
+    "Whisper-tiny encoder": whisper_encoder,
 }
 
 

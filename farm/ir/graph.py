@@ -33,6 +33,15 @@ def topological_order(roots: Iterable[Node], stop: Container[Node] = ()) -> list
     return list(order)
 
 
+def named_after(name: str, result: Node, operands: Iterable[Node]) -> Node:
+    """`result`, with this name on every unnamed node between it and the operands that it was built from."""
+    new = {x: x for x in operands}
+    for node in topological_order([result], new):
+        inputs = tuple(new[x] for x in node.inputs)
+        new[node] = Node(node.op, inputs, node.type, node.name or name) if inputs else node
+    return new[result]
+
+
 @dataclass(frozen=True)
 class Graph:
     """Whatever `outputs` depend on. A node holds its operands, so there are no cycles and no dead code.

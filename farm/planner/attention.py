@@ -12,7 +12,8 @@ from dataclasses import dataclass, replace
 
 from farm import ops
 from farm.ir import DType, Graph, Node, Pattern
-from farm.planner.names import Merged, named_after
+from farm.ir.graph import named_after
+from farm.planner.names import Merged
 
 SCALES = 1e-6, 1e6  # within these, neither a scale nor its reciprocal overflows or is subnormal
 HIDING = -1e30  # a score as low as this has a weight of exactly 0, beside any score of a working model

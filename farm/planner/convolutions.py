@@ -7,7 +7,7 @@ from collections.abc import Container
 from farm import ops
 from farm.ir import DType, Graph, Node, Shape
 from farm.ir.dims import ceil_divide, typical
-from farm.planner.names import named_after
+from farm.ir.graph import named_after
 from farm.planner.transposes import on_transposed
 
 # The costs of transforming an element and of fetching a weight, counted in multiplications.

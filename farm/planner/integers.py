@@ -18,8 +18,8 @@ from functools import partial
 from farm import ops
 from farm.ir import Dim, DType, Graph, Node, Pattern
 from farm.ir.dims import at_most, ceil_divide, product
+from farm.ir.graph import named_after
 from farm.planner.encodings import Encoded, find_encoding
-from farm.planner.names import named_after
 from farm.planner.packing import in_panels, in_words
 
 INT32 = DType.INT32

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from farm import ops
-from farm.ir import Graph, Node, Pattern, topological_order
+from farm.ir import Graph, Node, Pattern
 
 
 class Merged(str):
@@ -19,14 +19,6 @@ class Merged(str):
         name = cls(parts[0] if parts else "")
         name.parts = parts
         return name
-
-
-def named_after(name: str, result: Node, operands: Iterable[Node]) -> Node:
-    """`result`, with this name on every unnamed node between it and the operands that it was built from."""
-    new = {x: x for x in operands}
-    for node in topological_order([result], new):
-        new[node] = Node(node.op, tuple(new[x] for x in node.inputs), node.type, node.name or name)
-    return new[result]
 
 
 def names_in(scope: Graph) -> tuple[str, ...]:

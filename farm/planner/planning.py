@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
+from farm import ops
 from farm.errors import FarmError
 from farm.ir import Graph, Node, Pattern, Symbol
 from farm.ir.collector import uncollected
@@ -12,6 +13,7 @@ from farm.ops.simplify import simplify
 from farm.planner.rewrites import rewrite
 from farm.planner.routines import Launched, Writer
 from farm.planner.scopes import Boundary
+from farm.planner.split import is_dense
 from farm.runtime.plan import Buffer, Plan, Result, Space, StoredWeight
 
 
@@ -41,7 +43,10 @@ def plan_graph(
             writer.launch(graph, _parameter_buffers(graph), results, Boundary.WHOLE)
     else:
         remainder, stored = rewrite(graph)
-        writer.in_scopes(remainder, _parameter_buffers(remainder), results)
+        if ones := _step_symbols(remainder, given):
+            writer.with_shortcut(remainder, ones, _parameter_buffers(remainder), results)
+        else:
+            writer.in_scopes(remainder, _parameter_buffers(remainder), results)
     init = Graph((), tuple(node for node in stored if node not in graph.weight_set), graph.weights)
     weights, prepared = _parameter_buffers(init), _buffers(Space.OUTPUT, init.outputs)
     init_writer.in_scopes(init, weights, prepared)
@@ -56,6 +61,23 @@ def plan_graph(
         main=writer.routine(),
     )
     return plan, scopes
+
+
+def _step_symbols(graph: Graph, given: Collection[Symbol]) -> tuple[Symbol, ...]:
+    """The symbols that are 1 in a step of one token, if the graph is a decoder with a cache.
+
+    Most of its runs are such steps. A product of one row is bound by memory, and so needs kernels of its own.
+    """
+    if not any(isinstance(graph.outputs[n].op, ops.UpdateSlice | ops.Scatter) for n, _ in graph.aliases):
+        return ()
+    ones = symbols_of(dim for node in graph.nodes if is_dense(node) for dim in node.shape[:-1])
+    if not all(symbol in given and symbol.low <= 1 <= symbol.bounds[1] for symbol in ones):
+        return ()
+    try:
+        graph.substitute(dict.fromkeys(ones, 1))
+    except FarmError:  # its shapes are wrong at that size
+        return ()
+    return ones
 
 
 def _check_weights(graph: Graph) -> None:

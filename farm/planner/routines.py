@@ -18,12 +18,13 @@ import msgspec
 
 from farm import ops
 from farm.errors import FarmError
-from farm.ir import Dim, Graph, Node, Symbol, document
+from farm.ir import Dim, DType, Graph, Node, Symbol, document
 from farm.ir.canonical import canonicalise
 from farm.ir.dim_text import dim_text
-from farm.ir.dims import substitute, symbols_of
+from farm.ir.dims import product, substitute, symbols_of
 from farm.ir.node import Part
 from farm.ops.cost import flops, traffic
+from farm.ops.simplify import simplify
 from farm.planner.arena import assign_slots
 from farm.planner.link import bind
 from farm.planner.names import names_in
@@ -140,6 +141,21 @@ class Writer:
                     self._switch(node, switch, reads, written)
                 case Node(op=ops.Loop() as loop) as node:
                     self._loop(node, loop, reads, written)
+
+    def with_shortcut(
+        self, graph: Graph, ones: Sequence[Symbol], parameters: Sequence[Buffer], outputs: Sequence[Buffer]
+    ) -> None:
+        """Write the graph twice: for the runs in which these symbols are all 1, and for the others."""
+        general, end, known = next(self._labels), next(self._labels), set(self._known)
+        test = Buffer(Space.ARENA, len(self._arena))
+        self._arena.append(DType.INT64.size)
+        self.launch(Graph((), (ops.DimValue(product(ones))(),)), [], [test], Boundary.CONTROL)
+        self._emit(Jump(general, (test, 1)))
+        self.in_scopes(simplify(graph.substitute(dict.fromkeys(ones, 1))), parameters, outputs)
+        self._emit(Jump(end), Label(general))
+        self._known = known
+        self.in_scopes(graph, parameters, outputs)
+        self._emit(Label(end))
 
     def _place(self, steps: Sequence[Step], placed: Collection[Node]) -> dict[Node, Buffer]:
         """Assign buffers. The arena is laid out before the run, so data-dependent tensors go in cells."""

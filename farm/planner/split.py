@@ -54,7 +54,7 @@ class _Use:
         )
 
 
-def _is_dense(node: Node) -> bool:
+def is_dense(node: Node) -> bool:
     return isinstance(node.op, ops.Contraction) and node.op.is_dense([x.type for x in node.inputs])
 
 
@@ -71,7 +71,7 @@ def _epilogue_ends(graph: Graph) -> set[Node]:
         end = ends.pop() if len(ends) == 1 and node not in graph.output_set else node
         # A reshape or a decoding at the very end belongs to whoever reads it.
         last[node] = node if isinstance(end.op, ops.Reshape | ops.Dequantize) else end
-    return {last[node] for node in graph.nodes if _is_dense(node)}
+    return {last[node] for node in graph.nodes if is_dense(node)}
 
 
 def _long_views(graph: Graph) -> set[Node]:
@@ -133,7 +133,7 @@ def _boundaries(graph: Graph, fuse: bool) -> dict[Node, Boundary]:
             return Boundary.DENSE_OPERAND
         if node in epilogue_ends and use.through_reduction:
             return Boundary.EPILOGUE_REDUCED
-        if (node in epilogue_ends and use.scope.has_epilogue) or (_is_dense(node) and use.scope.has_dense):
+        if (node in epilogue_ends and use.scope.has_epilogue) or (is_dense(node) and use.scope.has_dense):
             return Boundary.SECOND_DENSE
         # Where two quantised layers meet, one stores its bytes, and not its sums.
         if use.scope.has_dense and all(is_decoding(x) and x.inputs[0] is node for x in graph.readers[node]):
@@ -145,7 +145,7 @@ def _boundaries(graph: Graph, fuse: bool) -> dict[Node, Boundary]:
         if reason := boundary(node):
             boundaries[node] = reason
             uses[node] = _Use(_Growing())
-        use, dense = uses.pop(node), _is_dense(node)
+        use, dense = uses.pop(node), is_dense(node)
         if use.scope is not None:
             use.scope.size += 1
             use.scope.has_epilogue |= node in epilogue_ends

@@ -10,6 +10,7 @@ from farm import ops
 from farm.compiler.codegen import maths
 from farm.compiler.codegen.builder import Value
 from farm.compiler.codegen.conversions import Conversions
+from farm.compiler.loops.terms import Decay, Larger
 from farm.ir import DType, Op
 
 MAX_MULTIPLIED_POWER = 4  # more multiplications would lose more than `pow` does
@@ -26,6 +27,10 @@ def _extreme(name: str, beats: Callable[[Value, Value], Value]) -> Callable[[Val
         return a.differs(a).select(a, best) if a.dtype.is_float else best
 
     return rule
+
+
+def _larger(a: Value, b: Value) -> Value:
+    return a.intrinsic("maximum", b) if a.function.target.has_nan_minimum else (a > b).select(a, b)
 
 
 def _divide(a: Value, b: Value) -> Value:
@@ -77,6 +82,7 @@ _RULES: dict[Op, Callable[..., Value]] = {
     ops.Neg: operator.neg,
     ops.Abs: _absolute,
     ops.Maximum: _extreme("maximum", operator.gt),
+    Larger(): _larger,
     ops.Minimum: _extreme("minimum", operator.lt),
     ops.Floor: lambda x: x.intrinsic("floor"),
     ops.Ceil: lambda x: x.intrinsic("ceil"),
@@ -99,6 +105,7 @@ _INTEGER_RULES: dict[Op, Callable[..., Value]] = {
 }
 _FLOAT32_RULES: dict[Op, Callable[..., Value]] = {
     ops.Exp: maths.exp,
+    Decay(): maths.decay,
     ops.Log: maths.log,
     ops.Tanh: maths.tanh,
     ops.Erf: maths.erf,

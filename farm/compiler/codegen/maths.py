@@ -98,6 +98,16 @@ def exp(x: Value) -> Value:
     return _fma(_polynomial(r, (1, *_EXP)), r * half, half) * _power_of_two(biased - (biased >> 1))
 
 
+def decay(x: Value) -> Value:
+    """`exp` in two thirds of the instructions, for an `x` that is not positive. It is for a softmax's weights.
+
+    Its error grows with `-x`, as does that of the subtraction that made `x`.
+    """
+    x = _floored(x, -_BIAS * math.log(2))  # where the power of two is zero
+    n, biased = _rounded(x, math.log2(math.e), _BIAS)
+    return _polynomial(_fma(n, -math.log(2), x), (1, 1, *_EXP)) * _power_of_two(biased)
+
+
 def log(x: Value) -> Value:
     subnormal = x < 2.0**-126
     bits = subnormal.select(x * 2.0**23, x).bitcast(DType.INT32) - _SQRT_HALF_BITS

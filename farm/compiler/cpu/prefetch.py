@@ -11,6 +11,7 @@ from their start. So the next 4 panels arrive evenly, and are all in cache when 
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from farm import ops
 from farm.compiler.cpu.schedule import Tiling
@@ -41,6 +42,15 @@ def next_panels(stage: Stage, tiling: Tiling) -> list[Load]:
     first = start + columns * depth + steps * minimum(needed, lines * ops.PANEL // each)
     return [
         Load(reuse.streamed.dtype, reuse.streamed.buffer, dims=(first + n * ops.PANEL,)) for n in range(lines)
+    ]
+
+
+def further_on(stage: Stage, tiling: Tiling) -> list[Load]:
+    """For a product with one row, which reads each weight once: the address some way past each."""
+    streamed = (load for load in stage.loads if load.buffer.panel_rows and tiling.prefetch_bytes)
+    return [
+        replace(load, dims=(load.offset + tiling.prefetch_bytes // load.buffer.dtype.size,))
+        for load in streamed
     ]
 
 

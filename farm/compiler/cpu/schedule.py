@@ -30,9 +30,11 @@ from farm.ir.target import Target
 
 UNROLLED_WORK = 12  # a body with more instructions than this is unrolled less
 FOLDED_WORK, MAX_FOLDED_ROWS = 32, 8  # limits on the rows that are reduced in one tile
+FOLDED_COLUMNS = 4
 TRANSPOSE_BLOCK = 64
 MAX_FIELDS = 8
 CACHE_LINE = 64
+PREFETCH_BYTES = 4096  # measured: from half to twice this is within 5%
 MIN_LANE_BYTES = 4  # narrower elements get no more lanes, so that a panel is a whole number of vectors
 ENOUGH_TASKS = 32
 STREAMING_ELEMENTS = 1 << 17
@@ -55,6 +57,7 @@ class Tiling:
     transposed: str | None = None  # loads that are contiguous along this axis are transposed in registers
     by_lane: str | None = None  # broadcast operands are loaded a vector at a time along this axis
     prefetch_rows: int | None = None  # fetch the next panel over this many rows; 0 is all of them
+    prefetch_bytes: int = 0  # fetch the weights this far ahead of the sum
     prefetch_results: bool = False  # fetch what a tile's epilogue reads and writes, while its sum runs
     rolled: bool = False  # the epilogue is a loop over the tile's rows
 
@@ -160,6 +163,14 @@ def _schedule_stage(stage: Stage, target: Target, knobs: Knobs) -> Schedule:
         order = tuple(sorted(order, key=lambda name: (name == vector.name, name == across.name)))
         tiling = Tiling(order, vector.name, lanes, {across.name: lanes}, transposed=across.name)
         return Schedule(_blocks(stage, tiling, knobs, {vector.name: TRANSPOSE_BLOCK * 4}), (tiling,))
+
+    if vector not in stage.axes and stage.reduces[0].is_matmul and len(shared := stage.tileable[-2:]) == 2:
+        # Sums along both operands' rows: a tile loads each row once, and folds all of its sums together.
+        down, across = sorted(shared, key=lambda along: typical(extent(along)))
+        height = _even_block(down, knobs.height or (target.registers - 1) // (FOLDED_COLUMNS + 1))
+        width = min(knobs.width or FOLDED_COLUMNS * (1 + (height == 1)), typical(extent(across)))
+        tiling = Tiling(order, vector.name, lanes, {down.name: height, across.name: width})
+        return Schedule(_blocks(stage, tiling, knobs), (tiling,))
 
     if not knobs.lanes and _only_streams(stage):
         lanes = min(lanes, STREAMING_LANES)
@@ -280,9 +291,19 @@ def _schedule_contraction(
     outer = [along for along in stage.axes if along not in reuse.rows]
     order = tuple(along.name for along in (*outer, *sorted(reuse.rows, key=lambda along: along == row)))
     tiling = Tiling(order, vector.name, lanes, unroll, by_lane=depth.name if by_lane else None)
-    if _elements(stage, stage.axes) <= knobs.task_work * 4:
+    if row is None and knobs.prefetch:
+        tiling = replace(tiling, prefetch_bytes=PREFETCH_BYTES)
+    # One row waits on memory, so a smaller product is worth sharing among threads.
+    if _elements(stage, stage.axes) * (words * products if words > 1 else 1) <= knobs.task_work * (
+        4 if row else 1
+    ):
         return Schedule({}, (tiling,))
     blocks = {along.name: tiling.step(along.name) for along in outer}
+    if row is None and (panels := [along for along in reuse.columns if along != vector]):
+        # Taking a task waits for the loads under way, so each should stream many panels.
+        streamed = reuse.streamed.buffer.size * reuse.streamed.buffer.dtype.size
+        most = knobs.task_work // 2 * typical(extent(panels[0])) // typical(streamed)
+        blocks[panels[0].name] = _even_block(panels[0], most, tiling.step(panels[0].name))
     span = 0
     budget = knobs.operand_bytes // (reuse.streamed.dtype.size * _elements(stage))
     rows, columns = (math.prod(typical(extent(x)) for x in axes) for axes in (reuse.rows, reuse.columns))

@@ -58,6 +58,7 @@ class StageEmitter(Evaluator):
         self._tiling = tiling
         self._lane = memory.lane(tiling.lanes)
         self._next_panels = prefetch.next_panels(stage, tiling)
+        self._lines = [*stage.prefetches, *prefetch.further_on(stage, tiling)]
         self._epilogue = prefetch.epilogue(stage, tiling)
         self._rolled = next((x for x in stage.axes if tiling.rolled and x.name == tiling.order[-1]), None)
 
@@ -172,9 +173,7 @@ class StageEmitter(Evaluator):
         points = list({self._key(reduce, point): point for point in tile}.values())
         horizontal = any(along.name == tiling.vector for along in reduce.binds)
         in_lanes = horizontal or any(along.name == tiling.vector for along in reduce.symbols)
-        identity = f.constant(
-            ops.identity(reduce.combine, reduce.dtype), reduce.dtype, tiling.lanes if in_lanes else 1
-        )
+        identity = f.constant(reduce.identity, reduce.dtype, tiling.lanes if in_lanes else 1)
         slots = tiling.unroll.get(tiling.vector or "", 1) if horizontal else 1
         combine = partial(self._arithmetic.apply, reduce.combine)
 
@@ -218,7 +217,7 @@ class StageEmitter(Evaluator):
 
     def _prefetch_lines(self, points: Sequence[Point]) -> None:
         """The stage's own prefetches, once for each line that the points' vectors lie in."""
-        for load in self._stage.prefetches:
+        for load in self._lines:
             offsets = (substitute(substitute(load.offset, point.at), {self._lane: 0}) for point in points)  # type: ignore[dict-item]
             for offset in dict.fromkeys(offsets):
                 if not terms_of(offset).get((), 0) * load.buffer.dtype.size % CACHE_LINE:

@@ -13,7 +13,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from farm import ops
 from farm.compiler.codegen.builder import Value
 from farm.compiler.codegen.evaluator import Point
 from farm.compiler.codegen.shuffles import folded
@@ -132,7 +131,7 @@ class _Walker(BlockEvaluator):
             self._store(self._stage.inner_stores, [step])
             return [total]
 
-        identity = self._f.constant(ops.identity(reduce.combine, reduce.dtype), reduce.dtype, lanes)
+        identity = self._f.constant(reduce.identity, reduce.dtype, lanes)
         (total,) = self._repeat(ceil_divide(length - self._member, walk.split), [identity], accumulate)
         if walk.is_horizontal:
             (total,) = folded([total], combine)

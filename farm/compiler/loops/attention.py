@@ -34,8 +34,10 @@ from farm.compiler.loops.lower import Index, Lowering, broadcast_index, ravel, r
 from farm.compiler.loops.stage import Blocks, Stage, Sweep
 from farm.compiler.loops.terms import (
     Buffer,
+    Decay,
     Guard,
     Inside,
+    Larger,
     Load,
     Number,
     Position,
@@ -45,7 +47,6 @@ from farm.compiler.loops.terms import (
     apply,
     axis,
     extent,
-    subterms,
     unproved,
 )
 from farm.ir import Dim, DType, Graph, Node, Op, Symbol
@@ -54,7 +55,9 @@ from farm.ir.dims import at_most, bounds, ceil_divide, less, maximum, minimum, p
 FEW_QUERIES = 8
 # Queries in a task, the best first. The last block is padded, so a dynamic length takes a small one.
 HEIGHTS, DYNAMIC_HEIGHT = (64, 48, 32, 16), 32
-BLOCK_KEYS = range(96, 47, -1)  # the first that divides the length, so that no tile has a remainder
+# Keys in a block: whole vectors for few queries, and whole tiles within the first-level cache for many.
+FEW_BLOCK, MANY_BLOCK = 96, 72
+CACHED_KEYS, MAX_PREFETCHED = 512, 256  # prefetch only for more keys, and for no larger a head
 PART_KEYS, MAX_PARTS = 256, 32
 
 _I64, _I32 = DType.INT64, DType.INT32
@@ -158,6 +161,10 @@ def _product(along: Symbol, count: Dim, a: Term, b: Term) -> Term:
     return Reduce(a.dtype, ops.Add, True, args=(_mul(a, b),), dims=(count,), binds=(along,))
 
 
+def _weight(score: Term, top: Term) -> Term:
+    return apply(Decay() if score.dtype is DType.FLOAT32 else ops.Exp, _sub(score, top))
+
+
 def _is(term: Term, value: Dim | float) -> bool:
     return (isinstance(term, Number) and term.value == value) or (
         isinstance(term, Position) and term.dims == (value,)
@@ -185,6 +192,10 @@ class _Task:
     def _at(self, column: Dim, columns: Dim) -> Dim:
         return column * self.height + self.i if self._in_lanes else self.i * columns + column
 
+    def _by(self, column: Symbol) -> tuple[Symbol, Symbol]:
+        """A stage's axes. The last is the one to put in the lanes, if either would do."""
+        return (column, self.i) if self._in_lanes else (self.i, column)
+
     @property
     def top(self) -> Term:
         return _load(self._top, self.i)
@@ -211,15 +222,15 @@ class _Task:
         of_query = partial(self._of_query, guard)
         ends = [of_query(4, 0), of_query(5, 0)]
         is_whole = _is(ends[0], 0) and _is(ends[1], a.keys) and parts == 1
-        longest = int(min(max(bounds(a.keys)[1], 1), BLOCK_KEYS[0]))
-        dividing = (n for n in (longest, *BLOCK_KEYS) if is_whole and a.keys % n == 0)
+        longest = int(min(max(bounds(a.keys)[1], 1), MANY_BLOCK if self._in_lanes else FEW_BLOCK))
+        dividing = (n for n in range(longest, longest // 2, -1) if is_whole and a.keys % n == 0)
         length = next(dividing, None) or Symbol("length", 1, longest)
         block, start = length if isinstance(length, int) else longest, Symbol("start")
         j, limits = axis("j", length), self._block("limits", 2, _I64)
         queries = self._buffer("queries", a.depth)
         before, sees = self._find_range(ends, guard, limits, part, parts)
         before += [
-            Stage((self.i, a.d), (Store(queries, self._at(a.d, a.depth), of_query(0, a.d)),)),
+            Stage(self._by(a.d), (Store(queries, self._at(a.d, a.depth), of_query(0, a.d)),)),
             *self._begin(of_query(6, 0), unproved([-part])),
         ]
         body = self._take_block(queries, of_query(3, a.key), sees, j, block)
@@ -275,11 +286,27 @@ class _Task:
         top, total = a.number(float(np.finfo(a.dtype.numpy).min)), a.number(0)
         if not _is(sink, -math.inf):
             top = apply(ops.Maximum, top, sink)
-            total = _select(Inside(DType.BOOL, dims=is_first), apply(ops.Exp, _sub(sink, top)), total)
+            total = _select(Inside(DType.BOOL, dims=is_first), _weight(sink, top), total)
         return [
             Stage((i,), (Store(self._top, i, top), Store(self._total, i, total))),
-            Stage((i, a.e), (Store(self._sums, self._at(a.e, a.width), a.number(0)),)),
+            Stage(self._by(a.e), (Store(self._sums, self._at(a.e, a.width), a.number(0)),)),
         ]
+
+    def _prefetches(self, keys: Term, values: Term, block: int) -> list[tuple[Load, ...]]:
+        """What to ask for during the scores, during the weighted sums, and during the exponentials."""
+        a, following = self._attention, self._attention.key + block
+
+        def at(term: Term, index: Mapping[Symbol, Dim]) -> tuple[Load, ...]:
+            loads = (x for x in (term, *term.args) if isinstance(x, Load))
+            return tuple(replace(x, dims=(substitute(x.offset, index),)) for x in loads)
+
+        if a.depth != a.width or a.depth not in range(MAX_PREFETCHED + 1):
+            return [()] * 3
+        if not self._in_lanes:  # bound by memory, so each product asks for what the next one reads
+            return [at(values, {a.e: a.d}), at(keys, {a.d: a.e, a.key: following}), ()]
+        lines = range(0, ops.static(a.depth)[0] * (bounds(a.keys)[1] > CACHED_KEYS), ops.PANEL)
+        rows = (at(values, {a.e: n}) + at(keys, {a.d: n, a.key: following}) for n in lines)
+        return [(), (), sum(rows, ())]
 
     def _take_block(
         self, queries: Buffer, bias: Term, sees: list[Term], j: Symbol, block: int
@@ -288,16 +315,7 @@ class _Task:
         scores, shrink, at = self._buffer("scores", block), self._buffer("shrink"), self._at(j, block)
         keys, values = (a.operand(n, self._head, a.key, last) for n, last in ((1, a.d), (2, a.e)))
 
-        def ahead(term: Term, at: Mapping[Symbol, Dim]) -> tuple[Load, ...]:
-            """Few queries are bound by memory, so each product asks for what the next one reads."""
-            if self._in_lanes or a.depth != a.width:
-                return ()
-            loads = (x for x in subterms([term]) if isinstance(x, Load) and x.buffer.argument is not None)
-            return tuple(
-                replace(x, dims=(substitute(x.offset, at),)) for x in loads if x in (term, *term.args)
-            )
-
-        next_values, next_keys = ahead(values, {a.e: a.d}), ahead(keys, {a.d: a.e, a.key: a.key + block})
+        next_values, next_keys, next_block = self._prefetches(keys, values, block)
 
         def copied(name: str, term: Term, last: Symbol, size: Dim) -> Term:
             """Widening a vector takes as long as widening one number to broadcast, so widen a copy."""
@@ -324,19 +342,21 @@ class _Task:
         elif self._varies(bias):  # it lies along the keys, so a stage of its own transposes it
             body.append(Stage((j, i), (Store(scores, at, bias),)))
             bias = _load(scores, at)
-        body.append(Stage((j, i) if self._in_lanes else (i, j), (Store(scores, at, finished(dots, bias)),)))
+        body.append(Stage(self._by(j), (Store(scores, at, finished(dots, bias)),)))
 
         length = extent(j)
-        top = apply(ops.Maximum, _over(j, length, ops.Maximum, _load(scores, at)), self.top)
-        body.append(
-            Stage((i,), (Store(shrink, i, apply(ops.Exp, _sub(self.top, top))), Store(self._top, i, top)))
-        )
-        weight = apply(ops.Exp, _sub(_load(scores, at), self.top))
+        top = apply(Larger(), _over(j, length, Larger(), _load(scores, at)), self.top)
+        body.append(Stage((i,), (Store(shrink, i, _weight(self.top, top)), Store(self._top, i, top))))
+        weight = _weight(_load(scores, at), self.top)
         total = _add(_mul(self.total, _load(shrink, i)), _over(j, length, ops.Add, weight))
-        body.append(Stage((i,), (Store(scores, at, weight), Store(self._total, i, total))))
+        body.append(
+            Stage((i,), (Store(scores, at, weight), Store(self._total, i, total)), prefetches=next_block)
+        )
         mixed = _product(j, length, _load(scores, at), copied("values", values, a.e, a.width))
         sums = _add(_mul(self.sums, _load(shrink, i)), mixed)
-        body.append(Stage((i, a.e), (Store(self._sums, self._at(a.e, a.width), sums),), prefetches=next_keys))
+        body.append(
+            Stage(self._by(a.e), (Store(self._sums, self._at(a.e, a.width), sums),), prefetches=next_keys)
+        )
         return body
 
 
@@ -384,11 +404,11 @@ def _few_queries(a: _Attention, queries: Dim) -> Iterator[Stage]:
     head = axis("head", a.heads)
     top, inverse = (Buffer(f"{a.name}_{name}", a.dtype, a.heads) for name in ("top", "inverse"))
     weights = Buffer(f"{a.name}_weights", a.dtype, a.heads * MAX_PARTS)
-    weight, place = apply(ops.Exp, _sub(_load(tops, at(head)), _load(top, head))), head * MAX_PARTS + part
+    weight, place = _weight(_load(tops, at(head)), _load(top, head)), head * MAX_PARTS + part
     total = _over(part, parts, ops.Add, _mul(weight, _load(totals, at(head))))
     mixed = _product(part, parts, _load(weights, place), _load(sums, at(head) * a.width + a.e))
     combining = [
-        Stage((head,), (Store(top, head, _over(part, parts, ops.Maximum, _load(tops, at(head)))),)),
+        Stage((head,), (Store(top, head, _over(part, parts, Larger(), _load(tops, at(head)))),)),
         Stage(
             (head,), (Store(weights, place, weight), Store(inverse, head, apply(ops.Div, a.number(1), total)))
         ),

@@ -111,8 +111,9 @@ def _must_store(x: Node, operand: _Inlined, reader: Node, anchor: Node | None) -
             or reader.op.pattern in (Pattern.MOVEMENT, Pattern.OPAQUE)
             or anchor not in (None, operand.anchor)
         )
-    if isinstance(reader.op, ops.Attention) and x not in reader.inputs[:3]:
-        return False  # a mask has an element for each score, and so is never stored whole
+    if isinstance(reader.op, ops.Attention) and x is not reader.inputs[0]:
+        # A cache may be widened as it is read. A mask has an element for each score, so it is never stored.
+        return x in reader.inputs[1:3] and operand.work > 1
     if reader.op.pattern is Pattern.CONTRACTION:
         # Widening the right operand is one instruction for each vector, which a copy would not save.
         widened = isinstance(x.op, ops.Cast) and operand.work == 1

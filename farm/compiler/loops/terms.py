@@ -105,6 +105,14 @@ class Load(Term):
         return self.dims[1:]
 
 
+class Larger(Op):
+    """A maximum in one instruction, which may lose a NaN. It exists only inside the compiler."""
+
+
+class Decay(Op):
+    """`Exp` of a float32 that is not positive, and 0 where that would be subnormal. It is internal too."""
+
+
 @dataclass(frozen=True, eq=False)
 class Apply(Term):
     op: Op
@@ -132,6 +140,10 @@ class Reduce(Term):
 
     combine: Op
     is_matmul: bool = False
+
+    @property
+    def identity(self) -> float:
+        return ops.identity(ops.Maximum if self.combine == Larger() else self.combine, self.dtype)
 
 
 @dataclass(frozen=True)

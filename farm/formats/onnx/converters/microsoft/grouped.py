@@ -10,6 +10,7 @@ from farm.formats.onnx.call import Call, Table
 from farm.formats.onnx.converters.heads import default_scale, merge_heads, part, rotate, split_heads
 from farm.ir import Dim, DType, Node
 from farm.ir.dims import at_most, less, maximum, minimum
+from farm.ir.graph import named_after
 
 CONVERTERS: Table = Converters()
 
@@ -90,7 +91,7 @@ def group_query_attention(
     keys, values = (ops.repeat_heads(part(x, 2, 0, total), heads) for x in present)
     first = stop - window if window > 0 else None
     y = ops.attend(op, queries, keys, values, bias=bias, first=first, stop=stop, sink=sink)
-    return [merge_heads(y), *present]
+    return [named_after(call.name, x, call.used_tensors()) for x in (merge_heads(y), *present)]
 
 
 def _in_heads(call: Call, queries: Node, keys: Node | None, values: Node | None) -> list[Node]:
