@@ -91,6 +91,7 @@ def working_memory(bundle, count):
         return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
 
     feed = decoders.kernel_farm(bundle, None)
+    Path("/proc/self/clear_refs").write_text("5")  # forget the peak of loading
     before = status("VmRSS")
     feed(token_ids(count), 0)
     return status("VmHWM") - before
@@ -120,4 +121,5 @@ def section(options):
         f"A prompt of {LONG_PROMPTS[0]:,} tokens takes {short:.0f} MB of working memory, its cache included, "
         f"and one of {LONG_PROMPTS[1]:,} takes {long:.0f} MB: {long / short:.1f} times as much."
     )
-    yield f"llama.cpp is that of llama-cpp-python {version('llama-cpp-python')}. The best dot product is {limits.dot_product}."
+    yield f"llama.cpp is that of llama-cpp-python {version('llama-cpp-python')}."
+    yield f"The best dot product of this CPU is {limits.dot_product}."

@@ -297,6 +297,15 @@ class _Builder:
             ops.Attention(self.random.choice((1.0, 0.25))), x, keys, values, bias=bias, stop=stop
         )
 
+    def append(self, x):
+        if not x.rank:
+            return None
+        axis, count = self.random.randrange(x.rank), self.size()
+        rows = self.operand(x.dtype, (*x.shape[:axis], count, *x.shape[axis + 1 :]))
+        places = self.rng.integers(0, self.static(x.shape)[axis] + 1, self.static(x.shape[:axis]))
+        starts = self.parameter(DType.INT64, x.shape[:axis], array=np.asarray(places))
+        return ops.Append(axis, x.shape[axis] + count)(x, rows, starts)
+
     def pack(self, x):
         panels = ops.Pack(self.random.choice((2, ops.PANEL)))(x)
         return panels if self.chance(0.5) else ops.Unpack(x.shape[-1])(panels)
@@ -336,6 +345,7 @@ class _Builder:
         byte_conv: 3,
         conv: 2,
         attention: 1,
+        append: 1,
         pack: 1,
         transform: 2,
         scan: 1,

@@ -69,7 +69,9 @@ def fetch(batch: str, inputs: Sequence[Path], output: Path, *, options: Options,
         progress = _ended(*farm.status(_checked(batch)))
         manifest, report = farm.manifest(batch), submission.final_report(farm, progress)
         variants, bundles = (
-            saved_submissions.supplied(inputs, manifest, options) if inputs else saved_submissions.read(batch)
+            saved_submissions.supplied(inputs, manifest, options)
+            if inputs
+            else saved_submissions.read(batch, options)
         )
         compiled = saved_submissions.match_by_graph(variants, manifest, report)
         artifacts = submission.collect(farm, batch, report, compiled)

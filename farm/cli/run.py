@@ -67,7 +67,7 @@ def _program(path: Path, dims: Sequence[str], options: Options) -> farm.Program:
         if dims:
             raise UsageError("a bundle's dimensions were chosen when it was built: leave out --dim")
         if flag := first_flag(options):
-            raise UsageError(f"that choice was made when the bundle was built: leave out {flag}")
+            raise UsageError(f"a bundle's options were chosen when it was built: leave out {flag}")
         return farm.load(path)
     choices = parse_dims(dims)
     if any(len(sizes) > 1 for sizes in choices.values()):

@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import Any, TypeAlias
 from urllib.parse import quote
 
+from msgspec import UNSET
+
 from farm import formats
 from farm.errors import FarmError, UsageError, contained, located
 from farm.formats import DEFAULTS, Dims, Options, Source
@@ -50,7 +52,12 @@ class Variant:
         graph = source.graph
         symbols, inputs = (tuple(x.name for x in named) for named in (graph.symbols, graph.inputs))
         variant.signature = Signature(
-            symbols, inputs, source.output_names, source.complex_names, source.unused_inputs, source.state
+            symbols,
+            inputs,
+            source.output_names,
+            source.complex_names,
+            source.unused_inputs or UNSET,
+            source.state or UNSET,
         )
         variant.one_scope, variant.dim_names = source.one_scope, source.dim_names
         variant.dims = {name: size for name, size in dims.items() if name in source.dim_names}

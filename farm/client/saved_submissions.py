@@ -53,7 +53,7 @@ def write(batch: str, variants: Sequence[Variant], bundles: Sequence[Path]) -> N
         folders.trim(_path(batch).parent, max_age=folders.SUBMISSION_SECONDS)
 
 
-def read(batch: str) -> tuple[list[Variant], list[Path]]:
+def read(batch: str, options: Options) -> tuple[list[Variant], list[Path]]:
     """The variants that were submitted from this FARM_HOME, and their bundles' paths."""
     hint = f"name the files to take the weights from: farm fetch {batch} INPUT... -o DIR"
     try:
@@ -67,7 +67,7 @@ def read(batch: str) -> tuple[list[Variant], list[Path]]:
         if variants:
             variants[-1].source = None
         if each.digest and file_digest(path) == each.digest:
-            variants.append(Variant.read(path, each.dims, each.options))
+            variants.append(Variant.read(path, each.dims, each.options if options == DEFAULTS else options))
         else:
             error = FarmError("it has changed or gone since it was submitted", source=str(path), hint=hint)
             variants.append(Variant(path, each.dims, error))

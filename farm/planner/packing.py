@@ -33,7 +33,25 @@ def pack_matrices(graph: Graph, constants: Container[Node]) -> Graph:
             return node.with_inputs((left, packed(right)))
         return node
 
-    return graph.rewrite(rule)
+    return _gather_from_panels(graph.rewrite(rule))
+
+
+def _gather_from_panels(graph: Graph) -> Graph:
+    """A table of embeddings that is also the last layer's matrix is stored once, in that matrix's panels."""
+    tables: dict[Node, Node] = {}
+    for node in graph.nodes:
+        unpacked = node.inputs[0] if isinstance(node.op, ops.Fields) else node
+        if isinstance(unpacked.op, ops.Unpack) and isinstance(unpacked.inputs[0].op, ops.Pack):
+            [matrix] = unpacked.inputs[0].inputs
+            matrix = matrix.inputs[0] if node is not unpacked and isinstance(matrix.op, ops.Words) else matrix
+            if matrix.op == ops.Transpose((1, 0)) and matrix.type == node.type:
+                tables[matrix.inputs[0]] = ops.swap_last_axes(node)
+
+    def rule(old: Node, node: Node) -> Node:
+        is_tied = isinstance(node.op, ops.Gather) and old.inputs[0] in tables
+        return node.with_inputs((tables[old.inputs[0]], node.inputs[1])) if is_tied else node
+
+    return graph.rewrite(rule) if tables else graph
 
 
 def _packed(matrix: Node) -> Node:

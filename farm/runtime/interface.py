@@ -69,7 +69,7 @@ class Interface:
         }
         # For each output whose shape depends on data, the cell that a run leaves it in.
         self.cells = {n: x.buffer.index for n, x in enumerate(plan.outputs) if x.buffer.space is Space.CELL}
-        self._names, self._unused = {port.name for port in self.inputs}, signature.unused_inputs
+        self._names, self._unused = {port.name for port in self.inputs}, signature.unused_inputs or ()
         varying = [
             (position, axis, dim)
             for position, port in enumerate(self.inputs)

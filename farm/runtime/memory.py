@@ -9,6 +9,8 @@ import weakref
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -48,6 +50,21 @@ def allocate(size: int) -> Array:
         raise FarmError(f"cannot allocate {size:,} bytes of memory") from None
     start = -address(block) % alignment
     return block[start : start + size]
+
+
+def on_huge_pages(arrays: Sequence[Array]) -> Sequence[Array]:
+    """Copies of the arrays in one block, if the system gives it huge pages. Files seldom get them."""
+    try:
+        if "[never]" in Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text():
+            return arrays
+    except OSError:
+        return arrays
+    *offsets, size = accumulate((aligned(array.nbytes) for array in arrays), initial=0)
+    block = allocate(size)
+    copies = [np.ndarray(x.shape, x.dtype, block, offset) for x, offset in zip(arrays, offsets, strict=True)]
+    for copy, array in zip(copies, arrays, strict=True):
+        np.copyto(copy, array)
+    return copies
 
 
 class HostMemory:

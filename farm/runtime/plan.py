@@ -151,12 +151,12 @@ def read_plan(data: bytes) -> Plan:
     return read_json(FORMAT, data)
 
 
-class Signature(msgspec.Struct, frozen=True, omit_defaults=True):
+class Signature(msgspec.Struct, frozen=True):
     """The user's names for a plan's symbols, inputs and outputs, by position."""
 
     symbols: tuple[str, ...]
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     complex_names: tuple[str, ...] = ()  # complex64 to the user, and pairs of float32 in the plan
-    unused_inputs: tuple[str, ...] = ()  # a caller may pass these, and they are ignored
-    state: State | None = None
+    unused_inputs: tuple[str, ...] | msgspec.UnsetType = msgspec.UNSET  # a caller may still pass these
+    state: State | msgspec.UnsetType = msgspec.UNSET

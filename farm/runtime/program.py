@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
@@ -17,7 +18,7 @@ from farm.ir.dims import evaluate
 from farm.runtime.bundle import Bundle, Code, tensor_bytes, tensor_view
 from farm.runtime.executable import Executable, Workspace
 from farm.runtime.interface import Interface, Port, Sizes, TensorInfo
-from farm.runtime.memory import Recycler, address, aligned, allocate
+from farm.runtime.memory import Recycler, address, aligned, allocate, on_huge_pages
 from farm.runtime.plan import Plan, Space
 from farm.runtime.targets import TARGETS, VARIANTS, Target, baseline_of, best_target, target_named
 from farm.runtime.threads import thread_count
@@ -234,6 +235,8 @@ def load(path: str | os.PathLike[str], threads: int | None = None, *, target: st
     bundle = Bundle.read(path)
     with located(source=os.fspath(path)):
         chosen = _choose_target(bundle.code) if target is None else _named_target(target, bundle.code)
+    if bundle.signature.state and not chosen.is_gpu:  # each step streams all of the weights
+        bundle = replace(bundle, weights=on_huge_pages(bundle.weights))
     program = Program(bundle, threads)
     program._target = chosen
     return program

@@ -370,7 +370,7 @@ def test_bad_operands_are_refused_with_the_name_of_the_node(case, message):
         (single("RotaryEmbedding", X, POSITIONS, *TABLES, scale=2.0), "scale", "tables"),
         (single("BiasGelu", X, floats(12), invented=1), "invented", "exported"),
         (single("MatMulNBits", WIDE, PACKED, scales(5, 2), None, int32(32), **BLOCKS), "g_idx", "act_order"),
-        (single("GroupQueryAttention", X), "GroupQueryAttention", "exported"),
+        (single("SparseAttention", X), "SparseAttention", "exported"),
         (
             single("ReorderInput", IMAGE, domain="com.microsoft.nchwc"),
             "nchwc.ReorderInput",

@@ -127,7 +127,8 @@ def test_written_out_attention_is_one_op_that_keeps_its_names(scaled, bias):
     plan, scopes = planned(graph)
     [launch] = plan.main.launches
     assert launch.nodes == ("scores", "softmax", "mix")
-    assert [x.op.name for x in document.decode(scopes[launch.kernel])[0].nodes] == ["Transpose", "Attention"]
+    nodes = document.decode(scopes[launch.kernel])[0].nodes
+    assert [x.op.name for x in nodes if x.inputs] == ["Transpose", "Attention"]
     assert_runs_like_numpy(graph)
 
 

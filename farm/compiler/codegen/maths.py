@@ -99,7 +99,7 @@ def exp(x: Value) -> Value:
 
 
 def decay(x: Value) -> Value:
-    """`exp` in two thirds of the instructions, for an `x` that is not positive. It is for a softmax's weights.
+    """`exp` of a softmax's `x`, which is not positive, in two thirds of the instructions.
 
     Its error grows with `-x`, as does that of the subtraction that made `x`.
     """

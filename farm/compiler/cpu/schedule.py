@@ -164,12 +164,12 @@ def _schedule_stage(stage: Stage, target: Target, knobs: Knobs) -> Schedule:
         tiling = Tiling(order, vector.name, lanes, {across.name: lanes}, transposed=across.name)
         return Schedule(_blocks(stage, tiling, knobs, {vector.name: TRANSPOSE_BLOCK * 4}), (tiling,))
 
-    if vector not in stage.axes and stage.reduces[0].is_matmul and len(shared := stage.tileable[-2:]) == 2:
+    if vector not in stage.axes and stage.reduces[0].is_matmul and len(stage.tileable) > 1:
         # Sums along both operands' rows: a tile loads each row once, and folds all of its sums together.
-        down, across = sorted(shared, key=lambda along: typical(extent(along)))
-        height = _even_block(down, knobs.height or (target.registers - 1) // (FOLDED_COLUMNS + 1))
-        width = min(knobs.width or FOLDED_COLUMNS * (1 + (height == 1)), typical(extent(across)))
-        tiling = Tiling(order, vector.name, lanes, {down.name: height, across.name: width})
+        short, long = sorted(stage.tileable[-2:], key=lambda along: typical(extent(along)))
+        height = _even_block(short, knobs.height or (target.registers - 1) // (FOLDED_COLUMNS + 1))
+        width = min(knobs.width or FOLDED_COLUMNS * (1 + (height == 1)), typical(extent(long)))
+        tiling = Tiling(order, vector.name, lanes, {short.name: height, long.name: width})
         return Schedule(_blocks(stage, tiling, knobs), (tiling,))
 
     if not knobs.lanes and _only_streams(stage):
