@@ -115,7 +115,7 @@ def test_a_spread_of_the_corpus_keeps_its_keys(corpus, to):
 @either_format
 def test_the_files_of_random_graphs_give_the_reference_results(to):
     compared = 0
-    for seed in range(80):
+    for seed in range(110):
         graph, arrays = random_graph(seed, symbolic=seed % 3 == 0, aliases=seed % 4 == 1)
         names = [f"x{n}" for n in range(len(arrays))]
         graph = graph.replace_tensors({x: x.named(name) for x, name in zip(graph.inputs, names, strict=True)})
