@@ -17,8 +17,11 @@ from msgspec import UNSET
 from farm import formats
 from farm.errors import FarmError, UsageError, contained, located
 from farm.formats import DEFAULTS, Dims, Options, Source
+from farm.formats.input_dims import declared_name
 from farm.ir import Array
-from farm.ir.document import encode
+from farm.ir.dim_text import dim_text
+from farm.ir.dims import substitute
+from farm.ir.document import encode, positional_symbols
 from farm.runtime.plan import Signature
 
 # The sizes or ranges to build each dimension for.
@@ -49,16 +52,7 @@ class Variant:
         except FarmError as error:
             # A new error, as the old one's traceback holds on to the whole model.
             return cls(input, dims, type(error)(**error.fields()))
-        graph = source.graph
-        symbols, inputs = (tuple(x.name for x in named) for named in (graph.symbols, graph.inputs))
-        variant.signature = Signature(
-            symbols,
-            inputs,
-            source.output_names,
-            source.complex_names,
-            source.unused_inputs or UNSET,
-            source.state or UNSET,
-        )
+        variant.signature = _signature(source)
         variant.one_scope, variant.dim_names = source.one_scope, source.dim_names
         variant.dims = {name: size for name, size in dims.items() if name in source.dim_names}
         return variant
@@ -75,6 +69,20 @@ class Variant:
                 raise FarmError("the file changed while it was being compiled", hint="submit it again")
             self.source = source
         return self.source.weight(index)
+
+
+def _signature(source: Source) -> Signature:
+    graph, numbered = source.graph, positional_symbols(source.graph)
+    return Signature(
+        tuple(declared_name(symbol) for symbol in graph.symbols),
+        tuple(x.name for x in graph.inputs),
+        source.output_names,
+        source.complex_names,
+        unused_inputs=source.unused_inputs or UNSET,
+        state=source.state or UNSET,
+        reasons=source.reasons or UNSET,
+        ranks={name: dim_text(substitute(rank, numbered)) for name, rank in source.ranks} or UNSET,
+    )
 
 
 def read_variants(

@@ -5,25 +5,37 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
-from typing import TypeAlias
+from itertools import count
+from typing import NamedTuple, TypeAlias
 
 from farm import ops
-from farm.errors import FarmError
-from farm.formats.constraints import solve_shapes
+from farm.errors import FarmError, UsageError
+from farm.formats.facts import Facts
 from farm.formats.folding import ConstantFolder, DependsOnInput, Loader
 from farm.formats.input_dims import InputDims
-from farm.formats.run_time_sizes import RunTimeSizes, solve_run_time_sizes
+from farm.formats.run_time_sizes import RunTimeSizes
 from farm.formats.source import Source
-from farm.ir import Dim, Graph, Node, Parameter, Shape, TensorType, parameter, topological_order
+from farm.ir import Array, Dim, Graph, Node, Parameter, Shape, TensorType, parameter, topological_order
+from farm.ir.dims import maximum
 from farm.ir.document import MAX_NESTING
+
+MAX_READINGS = 4  # of a whole model. Any of them gives a right graph.
+
+
+class Ranks(NamedTuple):
+    actual: Dim
+    possible: frozenset[int]
 
 
 class Builder:
     """The state of one attempt to read a model. All of the model's subgraphs and functions share it."""
 
-    def __init__(self, sizes: RunTimeSizes) -> None:
-        self.sizes = sizes
+    def __init__(self, sizes: RunTimeSizes, progress: Callable[[], None]) -> None:
+        """A reader calls `progress` after each node. It may end the attempt, for a better informed one."""
+        self.sizes, self.progress = sizes, progress
+        self.unknown_input: DependsOnInput | None = None  # names the last input that stopped constant folding
+        # The tensors whose rank only a run can tell. Each is padded with leading axes of 1.
+        self.ranks: dict[Node, Ranks] = {}
         self.weights: dict[Node, Loader] = {}
         self.folder = ConstantFolder(self.weights)
         self._scalar_weights: dict[Node, Node] = {}
@@ -53,13 +65,22 @@ class Builder:
             self.folder.value(x)
         except FarmError as error:
             if isinstance(error, DependsOnInput):
-                self.sizes.unknown_input = error
+                self.unknown_input = error
             return False
         return True
 
+    def value(self, x: Node, name: str = "") -> Array:
+        """Fold `x`. Its values then shape the graph, even if they come from a weight."""
+        value = self.folder.value(x)
+        for dim, dtype in self.folder.assumed(x):
+            low, high = ops.integer_range(dtype)
+            problem = f"a size of {{}} is computed in {dtype}, which cannot hold it"
+            self.sizes.check(maximum(maximum(dim - high, low - dim), 0), name, problem, [dim])
+        return value
+
     def fold_scalar(self, x: Node) -> Dim | None:
         """The value of an integer or boolean scalar, or None if only a run can tell."""
-        return self.folder.value(x).item() + 0 if self.can_fold(x) else None
+        return self.value(x).item() + 0 if self.can_fold(x) else None
 
     def keep_outside(self, tensors: Iterable[Node]) -> None:
         """Make later bodies capture these tensors and their ancestors, instead of computing them again."""
@@ -71,10 +92,12 @@ class Builder:
         if len(self._outside.maps) > MAX_NESTING:
             raise FarmError(f"branches and loops nest over {MAX_NESTING} deep")
         self.keep_outside(outer)
-        saved = self.sizes.effects, self._outside
-        self.sizes.effects, self._outside = [], self._outside.new_child()
-        yield self.sizes.effects
-        self.sizes.effects, self._outside = saved
+        saved, self._outside = self._outside, self._outside.new_child()
+        try:
+            with self.sizes.body() as effects:
+                yield effects
+        finally:
+            self._outside = saved
 
     def capture(self, *bodies: Graph) -> tuple[tuple[Graph, ...], list[Node]]:
         """Closure conversion: give every body one more input for each outer tensor that any of them uses.
@@ -97,19 +120,59 @@ class Builder:
 Convert: TypeAlias = Callable[[Builder, Mapping[str, Shape]], tuple[Sequence[Node], Sequence[Node]]]
 
 
-def build_source(convert: Convert, dims: InputDims, output_names: Iterable[str]) -> Source:
+class _Restart(Exception):
+    """What an attempt has learnt makes it worth starting again at once."""
+
+
+def build_source(
+    convert: Convert, dims: InputDims, output_names: Iterable[str], *, has_state: bool = False, size: int = 0
+) -> Source:
     """Build a graph with `convert`, and add the effects and the weights that it uses.
 
-    `convert` is called again, with a new builder, whenever it needs two different dimensions to be equal.
-    So it must keep no state between calls.
+    `convert` is called again, with a new builder, when an attempt has learnt of the inputs' sizes. So
+    it must keep no state between calls. `size` is the model's number of nodes, which is the most that
+    unfinished attempts may convert in all. A session's inputs must agree with its state, so with `has_state`
+    every name is believed, and no dynamic size of an input broadcasts.
     """
+    facts, steps, readings = Facts(dims, believes_names=has_state), count(), count(1)
 
-    def attempt(shapes: Mapping[str, Shape], sizes: RunTimeSizes) -> tuple[Graph, list[Loader]]:
-        builder = Builder(sizes)
-        inputs, outputs = map(tuple, convert(builder, shapes))
-        effects = tuple(sizes.effects)
-        weights = tuple(x for x in topological_order(effects + outputs) if x in builder.weights)
-        return Graph(inputs, outputs, weights, effects=effects), [builder.weights[x] for x in weights]
+    def progress() -> None:
+        if next(steps) < size and facts.is_stale:
+            raise _Restart
 
-    graph, loaders = solve_shapes(lambda shapes: solve_run_time_sizes(partial(attempt, shapes)), dims)
-    return Source(graph, tuple(output_names), lambda n: loaders[n](), dim_names=dims.names)
+    while True:
+        builder = Builder(RunTimeSizes(facts, broadcasts=not has_state), progress)
+        try:
+            inputs, outputs = map(tuple, convert(builder, facts.shapes))
+        except _Restart:
+            facts.apply()
+            continue
+        except FarmError as error:
+            if not facts.is_stale or next(readings) > MAX_READINGS:
+                raise _blamed(error, builder.unknown_input) from None
+        else:
+            facts.believe_formulas([dim for x in outputs for dim in x.shape] if has_state else ())
+            if not facts.is_stale or next(readings) >= MAX_READINGS:
+                break
+        facts.apply()
+    effects, names = tuple(builder.sizes.effects), tuple(output_names)
+    weights = tuple(x for x in topological_order(effects + outputs) if x in builder.weights)
+    loaders = [builder.weights[x] for x in weights]
+    ranks = (
+        (name, builder.ranks[x].actual) for name, x in zip(names, outputs, strict=True) if x in builder.ranks
+    )
+    return Source(
+        Graph(inputs, outputs, weights, effects=effects),
+        names,
+        lambda n: loaders[n](),
+        dim_names=dims.names,
+        reasons=tuple(facts.reasons),
+        ranks=tuple(ranks),
+    )
+
+
+def _blamed(error: FarmError, unknown: DependsOnInput | None) -> FarmError:
+    """A caller that has an input's values, such as the ONNX backend, can try again with it as a constant."""
+    if unknown is None or isinstance(error, DependsOnInput | UsageError):
+        return error
+    return DependsOnInput(unknown.message, place=error.place, details=[error.message], hint=error.hint)

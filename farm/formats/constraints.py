@@ -1,14 +1,14 @@
-"""Solving for the input shapes that a model's ops require.
+"""Solving equations between dimensions, and the shapes of a kernel's inputs by those that its ops require.
 
-An op or a converter raises `Unequal` when it needs two different dimensions to be equal. `solve_shapes` finds
-a substitution that makes them equal, applies it to the input shapes, and reads the model again:
+An op raises `Unequal` when it needs two different dimensions to be equal. An AKG or TBE file is one kernel,
+which can hold no run-time check. So `solve_shapes` finds a substitution that makes them equal, applies it to
+the input shapes, and reads the file again:
 
-    The model                          needs                 so
+    The kernel                         needs                 so
     x[a] + y[b]                        b = a                 b is eliminated: y has the shape [a]
-    table[:n] + x[n], with 512 rows    min(n, 512) = n       n's range is narrowed to end at 512
     x[n] reshaped to [-1, 4]           4 * (n // 4) = n      n becomes 4 times a new symbol
 
-The solution holds for the whole program, which therefore refuses to run at the sizes that it rules out.
+Models follow another rule, which rules out no valid size: see `run_time_sizes`.
 """
 
 from __future__ import annotations

@@ -10,15 +10,22 @@ input of the body and an operand of the node. With `y = Exp(x)` computed outside
 
 A dimension that differs between the branches, or that an iteration of a loop changes, becomes a run-time
 symbol. A loop that starts with a `float32[1]` and appends to it carries a `float32[loop#0]`.
+
+A result whose rank differs between the branches is padded with leading axes of 1, and `builder.ranks` has its
+real rank. What follows its first use is converted once for each rank, as the branches of another `Switch`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 from farm import ops
-from farm.formats.builder import Builder
+from farm.errors import FarmError
+from farm.formats.builder import Builder, Ranks
+from farm.formats.folding import DependsOnInput
+from farm.formats.run_time_sizes import Site
 from farm.ir import Dim, DType, Graph, Node, parameter
 from farm.ir.dims import maximum
 
@@ -50,21 +57,84 @@ def branch(
     """
     if isinstance(known := builder.fold_scalar(condition), int):
         return list(then() if known else otherwise())
-    sizes = builder.sizes
+    sizes, index = builder.sizes, ops.cast(condition, DType.INT64)
     before = len(sizes.order)
-    branches = []
-    for convert in (otherwise, then):
-        with builder.body(outer) as effects:
-            branches.append(Graph((), tuple(convert()), effects=tuple(effects)))
+    branches, failures = [], []
+    for number, convert in enumerate((otherwise, then)):
+        try:
+            with builder.body(outer) as effects:
+                branches.append(Graph((), tuple(convert()), effects=tuple(effects)))
+        except DependsOnInput:
+            raise
+        except FarmError as error:
+            failures.append((number, error))
+    if not branches:
+        raise failures[-1][1]
+    if failures:  # only a run that takes that branch fails, so the other needs no Switch
+        [(number, failure)], [body] = failures, branches
+        cause = ": ".join(filter(None, (failure.place, failure.message))).replace("{}", "{ }")
+        sizes.require(index, 1 - number, name, f"it takes a branch that cannot run at these sizes: {cause}")
+        sizes.effects += body.effects
+        return list(body.outputs)
 
     def merged(a: Dim, b: Dim) -> Dim:
         return a if a == b and not sizes.depends_on_data(a, before) else sizes.fresh(name)
 
+    if len(branches[0].outputs) != len(branches[1].outputs):
+        raise FarmError(
+            f"the branches give {len(branches[1].outputs)} and {len(branches[0].outputs)} tensors"
+        )
+    count, (branches, varying) = len(branches[0].outputs), _with_equal_ranks(builder, branches)
     if_false, if_true = (x.outputs for x in branches)
     ops.check_alike([x.type for x in if_true], [x.type for x in if_false], "the branches give")
     shapes = tuple(tuple(map(merged, a.shape, b.shape)) for a, b in zip(if_true, if_false, strict=True))
     bodies, captured = builder.capture(*branches)
-    return _apply(builder, name, ops.Switch(bodies, shapes), [ops.cast(condition, DType.INT64), *captured])
+    results = _apply(builder, name, ops.Switch(bodies, shapes), [index, *captured])
+    for (n, possible), rank in zip(varying.items(), results[count:], strict=True):
+        builder.ranks[results[n]] = Ranks(sizes.as_dim(rank, name), possible)
+    return results[:count]
+
+
+def _with_equal_ranks(
+    builder: Builder, branches: list[Graph]
+) -> tuple[list[Graph], dict[int, frozenset[int]]]:
+    """The branches with each result padded to its largest rank, and followed by the ranks that vary.
+
+    Also gives, for each result whose rank varies, those that it may have.
+    """
+    ranks = [
+        [builder.ranks.get(x, Ranks(x.rank, frozenset([x.rank]))) for x in body.outputs] for body in branches
+    ]
+    possible = [a.possible | b.possible for a, b in zip(*ranks, strict=True)]
+    varying = {n: each for n, each in enumerate(possible) if len(each) > 1}
+    padded = []
+    for body, own in zip(branches, ranks, strict=True):
+        tensors = [
+            ops.reshape(x, (*[1] * (max(each) - x.rank), *x.shape))
+            for x, each in zip(body.outputs, possible, strict=True)
+        ]
+        numbers = (ops.dim_value(own[n].actual, DType.INT64) for n in varying)
+        padded.append(replace(body, outputs=(*tensors, *numbers)))
+    return padded, varying
+
+
+def by_rank(
+    builder: Builder, name: str, x: Node, rest: Callable[[Node], Sequence[Node]], outer: Sequence[Node]
+) -> list[Node]:
+    """The results of `rest`, converted once for each rank that `x` may have, with `x` in that rank."""
+    actual, possible = builder.ranks[x]
+
+    def among(ranks: Sequence[int]) -> list[Node]:
+        def at_first() -> list[Node]:
+            shape = x.shape[x.rank - ranks[0] :]
+            return list(rest(ops.reshape(ops.fit(x, (*[1] * (x.rank - ranks[0]), *shape)), shape)))
+
+        if len(ranks) == 1:
+            return at_first()
+        condition = ops.Equal(*(ops.dim_value(n, DType.INT64) for n in (actual, ranks[0])))
+        return branch(builder, name, condition, at_first, lambda: among(ranks[1:]), outer)
+
+    return among(sorted(possible))
 
 
 def loop(
@@ -109,7 +179,7 @@ def loop(
     is_counted = most is not None and fold(condition) == fold(result.condition) == 1
     length = maximum(most or 0, 0) if is_counted else sizes.as_dim(iterations, name)
     return final + [
-        sizes.reshape(x, [length, *(row_sizes.get(dim, dim) for dim in row.shape)], name)
+        sizes.reshape(x, [length, *(row_sizes.get(dim, dim) for dim in row.shape)], Site(name))
         for x, row in zip(flat, result.rows, strict=True)
     ]
 
@@ -129,6 +199,8 @@ def _convert_body(
         state = [parameter(x.type.with_shape(s), name) for x, s in zip(initial, shapes, strict=True)]
         with builder.body(outer) as effects:
             result = step(count, state)
+        if any(x in builder.ranks for x in (*result.state, *result.rows)):
+            raise FarmError("the number of axes of one of its body's results varies from run to run")
         ops.check_alike([x.type for x in state], [x.type for x in result.state], "the body takes and gives")
         changed = {
             (n, axis)

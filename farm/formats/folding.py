@@ -10,28 +10,30 @@ An exporter writes `x.reshape(x.shape[0], -1, 64)` as ops on tensors. For `x: fl
 The first three become nodes like any others. Only when Reshape's converter asks for the value of `target`
 are they evaluated, to the arrays on the right. A constant that no converter asks for stays a weight, and is
 never loaded. An array that holds symbolic dimensions has the dtype `object`, and holds booleans as 0 and 1.
+
+Floats round, so arithmetic that takes a dynamic dimension through a float is left to the run.
 """
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial, reduce
+from functools import reduce
 from typing import TypeAlias
 
 import numpy as np
 
 from farm import ops
 from farm.errors import FarmError
-from farm.formats import ratios
 from farm.ir import Array, Dim, DType, Expr, Node, Op, Parameter, Pattern, topological_order
-from farm.ir.dims import at_most, less, maximum, minimum, product
+from farm.ir.dims import at_most, evaluate, less, maximum, minimum, product, symbols_of
 
 Loader: TypeAlias = Callable[[], Array]  # reads the value of one weight
 
 MAX_ELEMENTS = 1 << 16
 MAX_FORMULA = 2000  # characters
 MAX_POWER = 3
+LARGE_SIZE = 256  # for each of a formula's symbols at once
 
 
 class DependsOnInput(FarmError):
@@ -103,6 +105,7 @@ class ConstantFolder:
     def __init__(self, weights: Mapping[Node, Loader]) -> None:
         self._weights = weights
         self._values: dict[Node, Array] = {}
+        self._assumed: dict[Node, dict[tuple[Dim, DType], None]] = {}
         self._needs_parameters: dict[Node, bool] = {}
 
     def value(self, root: Node) -> Array:
@@ -116,13 +119,14 @@ class ConstantFolder:
                 raise FarmError(
                     f"a shape or axis depends on a {node.type}; the limit is {MAX_ELEMENTS} elements"
                 )
-            self._values[node] = self._evaluate(node, [self._values[x] for x in node.inputs])
-        if root.dtype.is_float and self._values[root].dtype == object:
-            raise FarmError(
-                f"a {root.type} that must be constant depends on a dynamic dimension",
-                hint="give that dimension a fixed size",
-            )
+            value = self._evaluate(node, [self._values[x] for x in node.inputs])
+            assumed = dict.fromkeys(pair for x in node.inputs for pair in self._assumed[x])
+            self._assumed[node], self._values[node] = assumed | _may_wrap(value, node.dtype), value
         return self._values[root]
+
+    def assumed(self, root: Node) -> Iterable[tuple[Dim, DType]]:
+        """The formulas that a folded value takes to fit in a narrow type, and that type."""
+        return self._assumed[root]
 
     def simplify(self, root: Node) -> Node:
         """Fold an int64 that depends only on shapes and scalars to a leaf, so that it needs no kernel."""
@@ -134,7 +138,8 @@ class ConstantFolder:
         if needs[root]:
             return root
         try:
-            return ops.reshape(ops.dim_value(self.value(root).item(), root.dtype), root.shape)
+            value = self.value(root).item()
+            return root if self.assumed(root) else ops.reshape(ops.dim_value(value, root.dtype), root.shape)
         except FarmError:
             return root  # it can still be computed when the program runs
 
@@ -149,8 +154,20 @@ class ConstantFolder:
             with np.errstate(all="ignore"):
                 return ops.apply_reference(node, operands)
         result = np.asarray(_symbolic(node, operands), object)
-        check_formulas(x.numerator * x.denominator if isinstance(x, ratios.Ratio) else x for x in result.flat)
-        return result.astype(node.dtype.numpy) if all(isinstance(x, int) for x in result.flat) else result
+        check_formulas(result.flat)
+        is_known = all(isinstance(x, int) for x in result.flat)
+        return result.astype(np.int64).astype(node.dtype.numpy) if is_known else result
+
+
+def _may_wrap(value: Array, dtype: DType) -> dict[tuple[Dim, DType], None]:
+    """The elements that a narrow type may not hold. One that ordinary sizes would wrap is refused."""
+    if value.dtype != object or dtype in (DType.INT64, DType.BOOL):
+        return {}
+    low, high = ops.integer_range(dtype)
+    unsure = [dim for dim in value.flat if not (at_most(low, dim) and at_most(dim, high))]
+    if any(not low <= evaluate(dim, dict.fromkeys(symbols_of([dim]), LARGE_SIZE)) <= high for dim in unsure):
+        raise FarmError(f"a shape or axis depends on arithmetic that overflows {dtype}")
+    return dict.fromkeys((dim, dtype) for dim in unsure)
 
 
 def _symbolic(node: Node, operands: Sequence[Array]) -> object:
@@ -160,15 +177,12 @@ def _symbolic(node: Node, operands: Sequence[Array]) -> object:
         return op.reference(*operands)
     if isinstance(op, ops.Gather) and operands[1].dtype != object:
         return op.reference(*operands)
-    if any(x.dtype.is_float for x in (node, *node.inputs)):
-        if op in ratios.RULES:
-            return np.frompyfunc(partial(ratios.apply, op), len(operands), 1)(*operands)
-    elif isinstance(op, ops.Fold):
+    if isinstance(op, ops.Fold):
         combine = np.frompyfunc(_ARITHMETIC[op.combine], 2, 1)
         return reduce(
             lambda x, axis: combine.reduce(x, axis, keepdims=op.keep_dims), op.axes[::-1], operands[0]
         )
-    elif rule := _ARITHMETIC.get(op) or (node.dtype is DType.BOOL and _LOGIC.get(op)):
+    if rule := _ARITHMETIC.get(op) or (node.dtype is DType.BOOL and _LOGIC.get(op)):
         return np.frompyfunc(rule, len(operands), 1)(*(x.astype(object) + 0 for x in operands))
     raise FarmError(
         f"a shape or axis depends on {op} of a dynamic dimension", hint="give that dimension a fixed size"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,6 +11,8 @@ from farm.errors import FarmError
 from farm.formats.source import Dims
 from farm.ir import Dim, Expr, Shape, Symbol
 from farm.ir.dim_text import parse_dim
+
+_AGAIN = " ~"  # between a name that several axes have, and the number of its use
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,26 @@ def bind_dims(declared: Mapping[str, Sequence[int | str | None]], dims: Dims) ->
         frozenset(dim for dim in chosen.values() if isinstance(dim, Symbol) and dim.high is not None),
         _formulas(chosen),
     )
+
+
+def with_own_symbols(bound: InputDims) -> tuple[dict[str, Shape], dict[Symbol, Dim]]:
+    """The shapes with a symbol for each dynamic axis, and what the model's names say that each one equals."""
+    uses: Counter[Dim] = Counter()
+    promises = dict(bound.formulas)
+
+    def own(dim: Dim) -> Dim:
+        uses[dim] += 1
+        if not isinstance(dim, Symbol) or uses[dim] == 1:
+            return dim
+        symbol = Symbol(f"{dim.name}{_AGAIN}{uses[dim]}", dim.low, dim.high)
+        promises[symbol] = dim
+        return symbol
+
+    return {name: tuple(map(own, shape)) for name, shape in bound.shapes.items()}, promises
+
+
+def declared_name(symbol: Symbol) -> str:
+    return symbol.name.partition(_AGAIN)[0]
 
 
 def _formulas(chosen: Mapping[str, Dim]) -> dict[Symbol, Dim]:

@@ -1,55 +1,89 @@
-"""Sizes that depend on data, and so are known only when the program runs.
+"""Sizes that only a run can tell, and equations that only a run can check.
 
-The reader creates a symbol for each such size, and adds a `Match` effect that gives the symbol its value.
-For `y = NonZero(x)`, with a vector `x`:
+There is one rule: what cannot be proved is checked when the program runs, at the node that needs it, and
+inside that node's own branch. For `x[n, 3] + y[m, 3]`, where either of `n` and `m` may be 1:
 
-    count = ReduceSum(x != 0)
-    Match(y#0)(count)              the symbol y#0 has no value yet, so it takes that of `count`
+    Declare(0, ...)             an effect, which fails unless they are equal or one of them is 1
+    Declare(add#0, ...)         add#0 has no value yet, so it takes that of a formula for the result's size
+    Add(Fit(x), Fit(y))         views of both as [add#0, 3]
+
+A size that depends on data gets a symbol in the same way. For `y = NonZero(x)`, with a vector `x`:
+
+    Match(y#0)(ReduceSum(x != 0))
     y: int64[1, y#0]
-
-If `y` is then added to an `int64[1, n]`, the Add raises `Unequal(y#0, n)`. `solve_run_time_sizes` solves this
-as y#0 = n, and reads the model again with `n` in place of the symbol:
-
-    Match(n)(count)                n already has a value, so the run fails unless `count` equals it
-    y: int64[1, n]
 """
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar
+import math
+from collections import ChainMap, Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
 
 from farm import ops
 from farm.errors import FarmError
-from farm.formats.constraints import solutions
-from farm.formats.folding import DependsOnInput
-from farm.ir import Dim, DType, Node, Symbol
-from farm.ir.dims import maximum, product, substitute, symbols_of
-from farm.ir.types import Unequal
+from farm.formats.facts import Facts
+from farm.ir import Dim, DType, Expr, Node, Shape, Symbol
+from farm.ir.dims import (
+    at_most,
+    bounds,
+    differs,
+    evaluate,
+    maximum,
+    product,
+    substitute,
+    symbols_of,
+    terms_of,
+)
+from farm.ir.reasons import filled
 
-T = TypeVar("T")
+MAX_ATOMS = 8  # divisions, minima and maxima in a formula, before a symbol takes its place
+SMALL_SIZES = 130  # a symbol's values that are tried, in proving that a formula is not 1 alone
+
+
+class Site(NamedTuple):
+    """The node that needs something of its sizes, and its operands, for messages."""
+
+    name: str
+    operands: Sequence[Node] = ()
+
+    def message(self, problem: str, a: Dim, b: Dim) -> tuple[str, Shape]:
+        """A template that names both sizes and the operands' shapes, and the sizes that fill it."""
+        shown = [x for x in self.operands if x.rank][:4]
+        shapes = " and ".join(f"{x.dtype}[{', '.join(['{}'] * x.rank)}]" for x in shown)
+        text = f"{problem.replace('{}', '{ }')}, {{}} and {{}}" + f", in {shapes}" * bool(shown)
+        return text, (a, b, *(dim for x in shown for dim in x.shape))
 
 
 class RunTimeSizes:
-    """The symbols that one attempt to read a model creates, and the effects that define and check them.
+    """The symbols that one reading of a model creates, and the effects that define and check them."""
 
-    Each `name` below is that of the node being converted. It labels the symbol and the run's error message.
-    """
-
-    def __init__(self, solved: Mapping[str, Dim]) -> None:
+    def __init__(self, facts: Facts, *, broadcasts: bool) -> None:
+        """Unless it `broadcasts`, the inputs' dynamic sizes must be equal wherever they meet."""
         self.effects: list[Node] = []  # of the graph or body that is being read
         self.order: dict[str, int] = {}  # each symbol's position in the order of creation
-        self.unknown_input: DependsOnInput | None = None  # names the last input that stopped constant folding
-        self._solved = solved
+        self._facts, self._broadcasts = facts, broadcasts
         self._counts: Counter[str] = Counter()
+        # What this body and those around it have declared: checks, and the symbols for formulas.
+        self._declared: ChainMap[object, Dim] = ChainMap()
+        self._broadcast_by: dict[Dim, list[tuple[str, Dim, Dim, int]]] = {}
 
-    def fresh(self, name: str) -> Dim:
-        """A new symbol, or the dimension that an earlier attempt found that it must equal."""
+    @contextmanager
+    def body(self) -> Iterator[list[Node]]:
+        saved = self.effects, self._declared
+        self.effects, self._declared = [], self._declared.new_child()
+        try:
+            yield self.effects
+        finally:
+            self.effects, self._declared = saved
+
+    def fresh(self, name: str, low: int = 0, high: int | None = None) -> Symbol:
+        """A new symbol, named after the node that is being converted."""
         numbered = f"{name}#{self._counts[name]}"
         self._counts[name] += 1
         self.order[numbered] = len(self.order)
-        return self._solved.get(numbered, Symbol(numbered))
+        return Symbol(numbered, low, high)
 
     def depends_on_data(self, dim: Dim, since: int = 0) -> bool:
         """Whether `dim` uses a symbol from `fresh`. The first `since` of those symbols do not count."""
@@ -59,52 +93,111 @@ class RunTimeSizes:
         """The dimension that equals an integer scalar. A run fails if the scalar is negative."""
         if not isinstance(value, Node):
             return value
-        size = self.fresh(name)
-        self.require(value, size, name)
-        return size
+        key = value.op, value.inputs or value
+        if key not in self._declared:
+            self._declared[key] = size = self.fresh(name)
+            self.require(value, size, name)
+        return self._declared[key]
 
     def require(self, value: Node, dim: Dim, name: str, problem: str = "") -> None:
         """Have each run check that `value` equals `dim`, or define `dim` if it is a symbol with no value."""
         self.effects.append(ops.Match(dim, problem)(ops.cast(ops.reshape(value, ()), DType.INT64), name=name))
 
-    def reshape(self, x: Node, shape: Sequence[Dim], name: str) -> Node:
-        """Reshape `x`. If the numbers of elements cannot be proved equal, each run checks that they are."""
+    def check(self, fault: Dim, name: str, problem: str, shown: Sequence[Dim] = ()) -> None:
+        """Have each run fail unless the formula `fault` is 0. Each "{}" in the problem is one of `shown`."""
+        if at_most(1, fault) or at_most(fault, -1):
+            raise FarmError(filled(problem, shown))
+        if fault != 0 and ("check", fault) not in self._declared:
+            self._declared["check", fault] = 0
+            self.effects.append(ops.Declare(0, fault, problem, tuple(shown))(name=name))
+
+    def require_equal(self, a: Dim, b: Dim, site: Site, problem: str) -> None:
+        if a == b:
+            return
+        text, shown = site.message(problem, a, b)
+        if at_most(a + 1, b) or at_most(b + 1, a):
+            raise FarmError(f"{problem}, {a} and {b}")
+        depth = len(self._declared.maps)
+        if not self._facts.believe(a, b, site.name, text, shown) and depth == 1:
+            self._facts.solve(a, b, site.name, text, shown)
+        for symbol in (x for x in symbols_of([a - b]) if x in self._broadcast_by):
+            for node, *sides, made_at in self._broadcast_by[symbol]:
+                for winner, other in (sides, sides[::-1]) if made_at == depth else ():
+                    if substitute(a - b, {symbol: winner}) == 0:
+                        self._facts.prefer(node, winner, other)
+        self.check(a - b, site.name, text, shown)
+
+    def require_at_most(self, a: Dim, b: Dim, site: Site, problem: str) -> None:
+        if at_most(b + 1, a):
+            raise FarmError(f"{problem}, {a} and {b}")
+        self.check(maximum(a - b, 0), site.name, *site.message(problem, a, b))
+
+    def broadcast(self, a: Dim, b: Dim, site: Site, *, one_way: bool = False) -> Dim:
+        """The size that two sizes broadcast to. If it is `one_way`, only the second may be stretched."""
+        if b in (a, 1) or (a == 1 and not one_way):
+            return b if a == 1 else a
+        problem = "the shapes do not broadcast"
+        text, shown = site.message(problem, a, b)
+        is_equal = not self._broadcasts and self._facts.are_inputs(a, b) and len(self._declared.maps) == 1
+        stretches = [
+            _may_be_one(x, y) and not is_equal and (site.name, x, y) not in self._facts.winners
+            for x, y in ((a, b), (b, a))
+        ]
+        stretches[0] &= not one_way
+        if not any(stretches) or self._facts.believe(a, b, site.name, text, shown):
+            self.require_equal(a, b, site, problem)
+            return min(a, b, key=complexity)
+        ones = (differs(x, 1) for x, may in zip((a, b), stretches, strict=True) if may)
+        self.check(product([differs(a, b), *ones]), site.name, text, shown)
+        if not all(stretches):
+            return b if stretches[0] else a
+        if (key := frozenset((a, b))) not in self._declared:
+            self._declared[key] = self.named(b + (a - b) * differs(a, 1), site.name, a, b)
+        self._broadcast_by.setdefault(self._declared[key], []).append(
+            (site.name, a, b, len(self._declared.maps))
+        )
+        return self._declared[key]
+
+    def named(self, formula: Dim, name: str, *among: Dim) -> Dim:
+        """A symbol for a size that is not negative, and that is one of those `among` if any are given."""
+        if formula not in self._declared:
+            lows, highs = zip(*map(bounds, among or [formula]), strict=True)
+            symbol = self.fresh(name, int(max(min(lows), 0)), int(max(highs)) if max(highs) < 2**62 else None)
+            problem = "the inputs are too small: a dimension would be {}"
+            self.effects.append(ops.Declare(symbol, formula, problem, (formula,))(name=name))
+            self._declared[formula] = symbol
+        return self._declared[formula]
+
+    def shortened(self, x: Node, name: str) -> Node:
+        """The tensor, with a symbol for each long formula. Each op could otherwise double their length."""
+        is_long = (isinstance(dim, Expr) and dim.key.count("(") > MAX_ATOMS for dim in x.shape)
+        return ops.fit(
+            x, [self.named(dim, name) if long else dim for dim, long in zip(x.shape, is_long, strict=True)]
+        )
+
+    def reshape(self, x: Node, shape: Sequence[Dim], site: Site) -> Node:
         if (size := product(shape)) != x.type.size:
-            # The new size is the Match's dimension, so the runner multiplies it out. In a kernel, that
-            # product could overflow unnoticed.
-            self.require(ops.dim_value(x.type.size, DType.INT64), size, name)
-            # The padding is never read, but keeps the kernel well typed at any sizes.
-            flat = ops.pad(ops.reshape(x, [x.type.size]), [0], [maximum(size - x.type.size, 0)])
-            x = ops.crop(flat, [size])
+            self.require_equal(x.type.size, size, site, f"cannot reshape to {list(shape)}: the sizes differ")
+            x = ops.fit(ops.reshape(x, [x.type.size]), [size])
         return ops.reshape(x, shape)
 
 
-def solve_run_time_sizes(build: Callable[[RunTimeSizes], T]) -> T:
-    """Call `build` until it succeeds, solving for one run-time symbol each time that it raises `Unequal`.
-
-    An equation with no such symbol constrains the inputs' shapes, and is raised for `solve_shapes` to solve.
-    """
-    solved: dict[str, Dim] = {}
-    while True:
-        sizes = RunTimeSizes(solved)
-        try:
-            return build(sizes)
-        except FarmError as error:
-            if isinstance(error, Unequal) and not any(map(sizes.depends_on_data, error.pairs[0])):
-                raise
-            symbol, value = _solve(error, sizes)
-            solved = {name: substitute(x, {symbol: value}) for name, x in solved.items()}
-            solved[symbol.name] = value
+def complexity(dim: Dim) -> int:
+    """Of two equal dimensions, the one to go on with is the less complex."""
+    return 0 if isinstance(dim, int) else len(dim.terms) + dim.key.count("(") + 2 * dim.key.count("#")
 
 
-def _solve(error: FarmError, sizes: RunTimeSizes) -> tuple[Symbol, Dim]:
-    """A run-time symbol and its value, in terms of sizes that a run knows earlier. Raises if none fits."""
-    for symbol, value in solutions(*error.pairs[0]) if isinstance(error, Unequal) else ():
-        if symbol.name in sizes.order and not sizes.depends_on_data(value, sizes.order[symbol.name] + 1):
-            return symbol, value
-    if sizes.unknown_input is None or isinstance(error, DependsOnInput):
-        raise FarmError(**error.fields()) if isinstance(error, Unequal) else error
-    # A caller that has that input's values, such as the ONNX backend, can try again with it as a constant.
-    raise DependsOnInput(
-        sizes.unknown_input.message, place=error.place, details=[error.message], hint=error.hint
-    )
+def _may_be_one(a: Dim, b: Dim) -> bool:
+    """Whether `a` may be 1 while `b` is not. True means "not ruled out"."""
+    low, high = bounds(a)
+    if isinstance(a, int) or not low <= 1 <= high or math.gcd(*terms_of(a).values()) > 1:
+        return False
+    if len(symbols := symbols_of([a, b])) != 1:
+        return True
+    [symbol] = symbols
+    last = int(min(symbol.low + SMALL_SIZES, symbol.bounds[1]))
+    if last < symbol.bounds[1] and not at_most(
+        2, substitute(a, {symbol: Symbol("large", last + 1, symbol.high)})
+    ):
+        return True
+    return any(evaluate(a, {symbol: n}) == 1 != evaluate(b, {symbol: n}) for n in range(symbol.low, last + 1))

@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from farm.ir import Array, DType, Graph
+from farm.ir import Array, Dim, DType, Graph
+from farm.ir.reasons import Reason
 from farm.ir.state import State
 
 # A size or an inclusive range for each dimension. A key is its name, or its position, as in `input_ids.1`.
@@ -43,3 +44,5 @@ class Source:
     complex_names: tuple[str, ...] = ()  # tensors that are complex64 to the user, and float32 pairs here
     unused_inputs: tuple[str, ...] = ()  # those that the chosen outputs do not need, and the graph lacks
     state: State | None = None
+    reasons: tuple[Reason, ...] = ()  # why the inputs' sizes must be related as their shapes say
+    ranks: tuple[tuple[str, Dim], ...] = ()  # of each output whose shape is padded, as its rank varies

@@ -222,11 +222,27 @@ def _floor_divide(dividend: Dim, divisor: Dim) -> Dim:
 
 
 def minimum(a: Dim, b: Dim) -> Dim:
-    return a if at_most(a, b) else b if at_most(b, a) else Min(*sorted((a, b), key=_key))
+    return a if at_most(a, b) else b if at_most(b, a) else _extreme(Min, a, b)
 
 
 def maximum(a: Dim, b: Dim) -> Dim:
-    return b if at_most(a, b) else a if at_most(b, a) else Max(*sorted((a, b), key=_key))
+    return b if at_most(a, b) else a if at_most(b, a) else _extreme(Max, a, b)
+
+
+def _extreme(kind: type[Min | Max], a: Dim, b: Dim) -> Dim:
+    """A chain stays flat: `max(max(n - 1, 0) - 1, 0)` is `max(n - 2, 0)`, as its inner 0 can never win."""
+    for nested, other in ((a, b), (b, a)):
+        shift = terms_of(nested).get((), 0)
+        if isinstance(inner := nested - shift, kind):
+            for kept, idle in ((inner.left, inner.right), (inner.right, inner.left)):
+                if at_most(idle + shift, other) if kind is Max else at_most(other, idle + shift):
+                    return kind.apply(kept + shift, other)
+    return kind(*sorted((a, b), key=_key))
+
+
+def differs(a: Dim, b: Dim) -> Dim:
+    """0 if they are equal, else 1."""
+    return minimum(maximum(a - b, b - a), 1)
 
 
 def less(a: Dim, b: Dim) -> Dim:

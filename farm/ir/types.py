@@ -111,11 +111,12 @@ class Unequal(FarmError):
     """Dimensions that must be equal, and are not known to be. A reader may solve for their symbols."""
 
     pairs: Sequence[tuple[Dim, Dim]]
+    problem: str
 
     @classmethod
     def of(cls, pairs: Sequence[tuple[Dim, Dim]], problem: str) -> Unequal:
         error = cls(f"{problem}, {pairs[0][0]} and {pairs[0][1]}")
-        error.pairs = pairs
+        error.pairs, error.problem = pairs, problem
         return error
 
 

@@ -9,7 +9,7 @@ from farm.errors import FarmError
 from farm.ir import Dim, DType, Node, Operand
 from farm.ops.elementwise import Cast, Select
 from farm.ops.leaves import Constant, DimValue
-from farm.ops.movement import Broadcast, Pad, Reshape, Slice, Transpose
+from farm.ops.movement import Broadcast, Fit, Pad, Reshape, Slice, Transpose
 
 
 def constant(value: Any, dtype: DType) -> Node:
@@ -54,6 +54,10 @@ def swap_last_axes(x: Node) -> Node:
 
 def broadcast(x: Node, shape: Sequence[Dim]) -> Node:
     return x if x.shape == tuple(shape) else Broadcast(tuple(shape))(x)
+
+
+def fit(x: Node, shape: Sequence[Dim], *, broadcasts: bool = False) -> Node:
+    return x if x.shape == tuple(shape) else Fit(tuple(shape), broadcasts)(x)
 
 
 def tile(x: Node, repeats: Sequence[Dim]) -> Node:

@@ -29,6 +29,18 @@ class Match(Op, pattern=Pattern.CONTROL):
         return Parts.of(())
 
 
+class Declare(Op, pattern=Pattern.CONTROL):
+    """Declares that the formula `size` is `dim`. It is a `Match` that needs no kernel."""
+
+    dim: Dim
+    size: Dim
+    problem: str = ""  # the message if it is not, in which each "{}" stands for one of `shown`
+    shown: Shape = ()
+
+    def infer(self) -> TensorType:
+        return Parts.of(())
+
+
 class Nested(Op):
     bodies: tuple[Graph, ...]
 

@@ -77,6 +77,34 @@ class Broadcast(Op, pattern=Pattern.VIEW):
         return np.broadcast_to(x, static(*self.shape))
 
 
+class Fit(Op, pattern=Pattern.VIEW):
+    """The operand in a shape that a run has checked it to have, but that cannot be proved.
+
+    If it `broadcasts`, an axis may also be 1. To be safe at any sizes, a longer axis is cropped. A shorter
+    one repeats its first element if it broadcasts, and else reads as zeros.
+    """
+
+    shape: Shape
+    broadcasts: bool = False
+
+    def infer(self, x: TensorType) -> TensorType:
+        _check_rank(x, self.shape)
+        return x.with_shape(self.shape)
+
+    def align(self, operands: Sequence[TensorType]) -> Alignment:
+        mixes = (n for n, (a, b) in enumerate(zip(self.shape, operands[0].shape, strict=True)) if a != b)
+        return Alignment.broadcast(operands, mixes, ("shape",))
+
+    def reference(self, x: Array) -> Array:
+        shape, least = static(*self.shape), 1 if self.broadcasts else None
+        pairs = list(zip(x.shape, shape, strict=True))
+        if any(size < min(wanted, least or wanted) for size, wanted in pairs):
+            return np.zeros(shape, x.dtype)
+        return np.broadcast_to(
+            x[tuple(slice(wanted if size >= wanted else 1) for size, wanted in pairs)], shape
+        )
+
+
 class Slice(Op, pattern=Pattern.VIEW):
     """Element `i` of an axis is the operand's element `start + i * step`."""
 

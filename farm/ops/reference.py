@@ -13,7 +13,7 @@ from farm.errors import FarmError
 from farm.ir import Array, Dim, Graph, Node, Pattern, Shape, Symbol
 from farm.ir.dims import at_most, substitute
 from farm.ir.node import Part
-from farm.ops.control import Loop, Match, Switch, new_values
+from farm.ops.control import Declare, Loop, Match, Switch, new_values
 
 _Apply = Callable[[Node, Sequence[Array]], Array]
 
@@ -54,6 +54,8 @@ def _control(node: Node, operands: list[Array], apply: _Apply, sizes: dict[Symbo
     op, results = node.op, []
     if isinstance(op, Match):
         sizes |= _unified([(op.dim,)], [(int(operands[0]),)], sizes)
+    elif isinstance(op, Declare):
+        sizes |= _unified([(op.dim,)], [(substitute(op.size, sizes),)], sizes)
     elif isinstance(op, Switch):
         body = op.bodies[int(operands[0]) if 0 <= operands[0] < len(op.bodies) else -1]
         results = _evaluate(body, operands[1:], apply, dict(sizes))

@@ -16,7 +16,7 @@ Rule = Callable[[Node], Node | None]
 
 def _drop_identity(node: Node) -> Node | None:
     match node.op:
-        case ops.Reshape() | ops.Broadcast() | ops.Cast() | ops.Pad() | ops.Concat():
+        case ops.Reshape() | ops.Broadcast() | ops.Fit() | ops.Cast() | ops.Pad() | ops.Concat():
             keeps_order = True
         case ops.Slice(starts=starts, steps=steps):
             keeps_order = not any(starts) and all(step == 1 for step in steps)

@@ -137,6 +137,8 @@ class Writer:
                     self.launch(_with_aliases(scope, reads, written), reads, written, step.reason)
                 case Node(op=ops.Match(dim=dim)) as node:
                     self._match(node, dim, reads[0])
+                case Node(op=ops.Declare(dim=dim, size=size)) as node:
+                    self._unify(node, [(dim, size)], self._known)
                 case Node(op=ops.Switch() as switch) as node:
                     self._switch(node, switch, reads, written)
                 case Node(op=ops.Loop() as loop) as node:
@@ -223,10 +225,13 @@ class Writer:
             if (expected := substitute(declared, values)) != found:
                 limits.append((found, expected, expected))
         names = (node.name,) if node.name else ()
-        problem = node.op.problem if isinstance(node.op, ops.Match) else ""
+        problem = node.op.problem if isinstance(node.op, ops.Match | ops.Declare) else ""
+        shown = self._dims(node.op.shown) if isinstance(node.op, ops.Declare) else msgspec.UNSET
         for found, low, high in limits:
             most = None if high is None else self._dim(high)
-            self._emit(Require(self._dim(found), self._dim(low), most, names, problem or msgspec.UNSET))
+            self._emit(
+                Require(self._dim(found), self._dim(low), most, names, problem or msgspec.UNSET, shown)
+            )
         if values:
             self._emit(Assign({self._numbered[s].name: self._dim(x) for s, x in values.items()}))
             self._known.update(values)

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from farm.errors import FarmError
 from farm.ir import Array, Symbol
+from farm.ir.dim_text import parse_dim
+from farm.ir.dims import evaluate
+from farm.ir.reasons import filled
 from farm.runtime.abi import ENTRY, Frame, Status, Stop, status_error
 from farm.runtime.assembler import ARENA, ARGUMENTS, Assembly, Tally, too_large
 from farm.runtime.bundle import Code
 from farm.runtime.libc import math_table
 from farm.runtime.loader import Image
 from farm.runtime.memory import address, allocate, dense
-from farm.runtime.plan import Launch, Require, Routine
+from farm.runtime.plan import DimText, Launch, Require, Routine
 from farm.runtime.runner import load_runner
 from farm.runtime.targets import Target, baseline_of
 
@@ -37,6 +40,7 @@ class Executable:
         clock: int | None = None,
     ) -> None:
         kernels = list(dict.fromkeys(launch.kernel for launch in routine.launches))
+        self.symbols = symbols
         self.runner = load_runner(code.runner, baseline_of(target))
         self._image = Image([code.kernels[kernel] for kernel in kernels], target)
         self._weights = {index: dense(weight) for index, weight in weights.items()}
@@ -132,13 +136,16 @@ class Workspace:
 
     def _unmet(self, limits: Require) -> FarmError:
         found, smaller, larger = self._operands()
-        return unmet(limits, self._registers[found], self._registers[larger if found == smaller else smaller])
+        symbols = self._executable.symbols
+        values = dict(zip(symbols.values(), self.sizes(len(symbols)), strict=True))
+        bound = self._registers[larger if found == smaller else smaller]
+        return unmet(limits, self._registers[found], bound, lambda x: evaluate(parse_dim(x, symbols), values))
 
 
-def unmet(limits: Require, size: int, bound: int) -> FarmError:
+def unmet(limits: Require, size: int, bound: int, size_of: Callable[[DimText], int]) -> FarmError:
     side = "most" if size > bound else "least"
     problem = limits.problem or f"a size that the data gives is {{}}, but must be at {side} {bound}"
-    return blaming(limits, FarmError(problem.replace("{}", str(size))))
+    return blaming(limits, FarmError(filled(problem, map(size_of, limits.shown) if limits.shown else [size])))
 
 
 def blaming(origin: Launch | Require, error: FarmError) -> FarmError:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from itertools import combinations, pairwise
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from farm.errors import FarmError
 from farm.ir import Array, Dim, Shape, Symbol
 from farm.ir.dim_text import dim_text, parse_dim
 from farm.ir.dims import as_multiple, evaluate, substitute, symbols_of
+from farm.ir.reasons import filled
 from farm.ir.state import State
 from farm.runtime.memory import address, copied, dense
 from farm.runtime.plan import Plan, Signature, Space, Tensor
@@ -53,6 +55,7 @@ class Interface:
                 self.symbols.values(), signature.symbols, plan.symbols, strict=True
             )
         }
+        self._reasons = signature.reasons or ()
         self._complex = set(signature.complex_names)
         inputs = self._ports(signature.inputs, plan.inputs)
         outputs = self._ports(signature.outputs, [result.tensor for result in plan.outputs])
@@ -69,6 +72,10 @@ class Interface:
         }
         # For each output whose shape depends on data, the cell that a run leaves it in.
         self.cells = {n: x.buffer.index for n, x in enumerate(plan.outputs) if x.buffer.space is Space.CELL}
+        ranks = signature.ranks or {}
+        self.ranks = {
+            n: parse_dim(ranks[x.name], self.symbols) for n, x in enumerate(outputs) if x.name in ranks
+        }
         self._names, self._unused = {port.name for port in self.inputs}, signature.unused_inputs or ()
         varying = [
             (position, axis, dim)
@@ -157,6 +164,16 @@ class Interface:
                     f"axis {axis} is {size}, but {self._text(dim)} is {expected}, from {origins}",
                 )
         return sizes
+
+    def reasons(self, feeds: Mapping[str, Any]) -> list[str]:
+        """For inputs that were refused: the first node that could not take their sizes, if there is one."""
+        for reason in self._reasons:
+            with suppress(LookupError, TypeError, ValueError, RuntimeError):  # an input is malformed
+                sizes = {f"a{n}": np.shape(feeds[name])[axis] for n, (name, axis) in enumerate(reason.axes)}
+                dims = [evaluate(parse_dim(text, sizes), {}) for text in reason.dims]
+                if dims[0] != dims[1]:
+                    return [f'node "{reason.node}": {filled(reason.problem, dims)}']
+        return []
 
     def limits(self, symbol: Symbol) -> str:
         limits = f"{symbol.low} or more" if symbol.high is None else f"{symbol.low} to {symbol.high}"

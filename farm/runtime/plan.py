@@ -9,6 +9,7 @@ from typing import ClassVar, Literal, TypeAlias
 import msgspec
 
 from farm.ir import DType
+from farm.ir.reasons import Reason
 from farm.ir.state import State
 from farm.versions import Format, read_json
 
@@ -77,6 +78,7 @@ class Require(_Tagged, frozen=True):
     high: DimText | None
     nodes: tuple[str, ...]
     problem: str | msgspec.UnsetType = msgspec.UNSET  # a message, in which "{}" stands for the size
+    shown: tuple[DimText, ...] | msgspec.UnsetType = msgspec.UNSET  # or else for each of these
 
 
 class Assign(_Tagged, frozen=True):
@@ -160,3 +162,6 @@ class Signature(msgspec.Struct, frozen=True):
     complex_names: tuple[str, ...] = ()  # complex64 to the user, and pairs of float32 in the plan
     unused_inputs: tuple[str, ...] | msgspec.UnsetType = msgspec.UNSET  # a caller may still pass these
     state: State | msgspec.UnsetType = msgspec.UNSET
+    reasons: tuple[Reason, ...] | msgspec.UnsetType = msgspec.UNSET  # for messages about the inputs' sizes
+    # For each output whose number of axes varies: that number. The plan pads its shape with leading 1s.
+    ranks: dict[str, DimText] | msgspec.UnsetType = msgspec.UNSET

@@ -68,9 +68,14 @@ class Program:
         """
         if self._bundle.signature.state:
             raise FarmError("the program has state", hint="call program.session(), and run that")
-        given = self._interface.arrays(inputs)
+        try:
+            given = self._interface.arrays(inputs)
+            sizes = self._interface.sizes(given, {})
+        except FarmError as error:
+            error.details += self._interface.reasons(inputs) if error.place else ()
+            raise
         destinations = {} if out is None else self._interface.destinations(out, given)
-        return self._execute(given, self._interface.sizes(given, {}), destinations)[0]
+        return self._execute(given, sizes, destinations)[0]
 
     def session(self) -> Session:
         """A new session, whose state is zeros. Sessions share the weights, and can run at once."""
@@ -113,12 +118,14 @@ class Program:
         if starting:
             starting()
         workspace.run([*sizes.values(), *inputs, *map(address, results), *held])
-        if cells:
+        if cells or interface.ranks:
             sizes = dict(zip(sizes, workspace.sizes(len(sizes)), strict=True))
             for n, cell in cells.items():
                 results[n] = new(n)
                 workspace.read(cell, results[n])
         self._idle.append((workspace, recyclers))
+        for n, rank in interface.ranks.items():
+            results[n] = results[n].reshape(results[n].shape[results[n].ndim - evaluate(rank, sizes) :])
         for output, position in aliases.items():
             if results[output] is not given[position] and given[position].flags.writeable:
                 np.copyto(given[position], results[output])

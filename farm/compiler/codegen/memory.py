@@ -8,7 +8,7 @@ from functools import reduce
 from farm.compiler.codegen.builder import Function, Value, type_text
 from farm.compiler.codegen.conversions import stored_type
 from farm.compiler.codegen.indices import Indices
-from farm.compiler.loops.strides import slope
+from farm.compiler.loops.strides import is_flag, slope
 from farm.compiler.loops.terms import Buffer, Guard
 from farm.ir import Dim, DType, Symbol
 from farm.ir.dims import minimum, substitute, terms_of
@@ -95,6 +95,11 @@ class Memory(Indices):
         if apart := self._lanes_apart(offset, guard, tail):
             each = ([substitute(dim, at) for dim in (offset, *guard)] for at in apart)
             return f.pack([self.load(buffer, first, tuple(rest), (), fill) for first, *rest in each])
+        if (linear := self._linear(offset)) and is_flag(linear[1]):  # one vector, or else one element for all
+            start, step, lanes = linear
+            if not any(map(self._varying, guard)):
+                whole = self.load(buffer, start + self.lane(lanes), (*guard, step - 1), tail, fill)
+                return self.holds([step - 1]).select(whole, self.load(buffer, start, guard, (), fill))
         pointer, lanes = self._locate(buffer, offset)
         mask = self.holds(guard + tail if lanes > 1 else guard)
         if pointer.lanes == mask.lanes == 1:

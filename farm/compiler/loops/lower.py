@@ -34,7 +34,7 @@ from farm.compiler.loops.terms import (
 from farm.compiler.loops.words import field_of, shifted_right, word_of
 from farm.errors import FarmError
 from farm.ir import Dim, DType, Graph, Node, Op, Pattern, Shape, Symbol
-from farm.ir.dims import at_most, bounds, product, total
+from farm.ir.dims import at_most, bounds, less, product, total
 
 Index: TypeAlias = tuple[Dim, ...]
 
@@ -276,6 +276,12 @@ def _viewed(node: Node, index: Index) -> tuple[Index, Guard]:
             return tuple(index[op.permutation.index(n)] for n in range(len(shape))), ()
         case ops.Broadcast():
             return broadcast_index(index, shape), ()
+        case ops.Fit(broadcasts=False):
+            return index, unproved(size - wanted for size, wanted in zip(shape, node.shape, strict=True))
+        case ops.Fit():
+            axes = list(zip(index, shape, node.shape, strict=True))
+            has_elements = unproved(size - 1 for _, size, wanted in axes if size != wanted)
+            return tuple(i * (1 - less(size, wanted)) for i, size, wanted in axes), has_elements
         case ops.Windows():
             position, tap = index[op.axis : op.axis + 2]
             return (*index[: op.axis], position * op.stride + tap * op.dilation, *index[op.axis + 2 :]), ()

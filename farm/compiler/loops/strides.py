@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from farm.compiler.loops.terms import Axis, axis, extent
 from farm.ir import Dim, Expr, Symbol
-from farm.ir.dims import FloorDiv, at_most, substitute
+from farm.ir.dims import FloorDiv, Min, at_most, bounds, substitute
 
 LANES = 16
 
@@ -16,10 +16,15 @@ def slope(dim: Dim, along: Symbol) -> Dim | None:
     return 0 if isinstance(dim, int) else dim.slopes.get(along, 0)
 
 
+def is_flag(step: Dim | None) -> bool:
+    """Whether only a run tells if a step is 0 or 1, as along an axis that may broadcast."""
+    return isinstance(step, Expr) and bounds(step) == (0, 1) and isinstance(1 - step, Min)
+
+
 def stride(offset: Dim, along: Symbol) -> Dim | None:
     """The step between neighbours along an axis, within an aligned vector; None if it varies."""
     if (plain := slope(offset, along)) is not None:
-        return plain
+        return 1 if is_flag(plain) else plain
     lane = Symbol("lane", 0, LANES - 1)
     return slope(substitute(offset, {along: Symbol("vector") * LANES + lane}), lane)
 

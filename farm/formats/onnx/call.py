@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any, TypeAlias
 
 from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, helper
@@ -15,11 +16,27 @@ from farm.formats.converters import Converters
 from farm.formats.onnx.narrow import NARROW_TYPES, unpacked
 from farm.formats.onnx.nodes import reads
 from farm.formats.onnx.tensors import Storage
-from farm.ir import Array, Dim, Node
+from farm.formats.run_time_sizes import Site
+from farm.ir import Array, Dim, DType, Node, Shape
 
 Table: TypeAlias = Converters[Node | Sequence[Node | None]]
 
 SUBMIT_THE_ORIGINAL = "submit the model as it was exported, before ONNX Runtime's tools rewrote it"
+
+
+MAX_SIZES = 1024  # in a list that only a run can tell
+
+
+def as_node(size: Dim | Node) -> Node:
+    return size if isinstance(size, Node) else ops.dim_value(size, DType.INT64)
+
+
+def stretched(x: Node, shape: Shape) -> Node:
+    """A view of `x` that plainly broadcasts to a shape, given that each run checks that it does."""
+    wanted = (
+        1 if dim == 1 else size for dim, size in zip(x.shape, shape[len(shape) - x.rank :], strict=True)
+    )
+    return ops.fit(x, tuple(wanted), broadcasts=True)
 
 
 @dataclass(frozen=True)
@@ -28,7 +45,6 @@ class Attempt:
 
     builder: Builder
     storage: Storage
-    assume_slices_fit: bool  # take a slice not to pass the end of its axis, and check that at run time
     exact: bool  # change no result by more than the order of sums does
 
     def constant(self, tensor: TensorProto, name: str, span: range | None = None) -> Node:
@@ -43,6 +59,7 @@ class Call:
 
     node: NodeProto
     name: str  # the user's name for the node, or for the standard op whose body it is in
+    operands: Sequence[Node | None]
     opset: int
     attempt: Attempt
     tensors: Mapping[str, Node | None]  # all that the node can name
@@ -106,18 +123,46 @@ class Call:
         graph: GraphProto = self._attribute(name, AttributeProto.GRAPH, None)
         return graph
 
-    def dims(self, name: str, operand: Node | None = None, default: Sequence[Dim] | None = None) -> list[Dim]:
+    def dims(
+        self,
+        name: str,
+        operand: Node | None = None,
+        default: Sequence[Dim] | None = None,
+        *,
+        signed: bool = False,
+    ) -> list[Dim]:
         """A list of dimensions, from `operand` if it is given and else from the attribute `name`.
 
-        Many of ONNX's attributes became operands in a later opset.
+        Many of ONNX's attributes became operands in a later opset. An element that does not fold becomes a
+        run-time symbol, and a run fails if it is negative, unless the list is `signed`.
         """
         if operand is None:
             return list(self._attribute(name, AttributeProto.INTS, default))
-        if operand.dtype not in ops.INTEGERS or operand.rank > 1:
-            raise FarmError(f'"{name}" must be a list of integers, not a {operand.type}')
-        return list(self.value(operand).ravel().tolist())
+
+        def size(x: Node) -> Dim:
+            return self.builder.sizes.as_dim(ops.Maximum(x, ops.like(0, x)) if signed else x, self.name)
+
+        found = self.elements(name, operand)
+        return [(size(x) - size(-x) if signed else size(x)) if isinstance(x, Node) else x for x in found]
+
+    def elements(self, name: str, vector: Node) -> list[Dim | Node]:
+        """The elements of a vector of sizes: a dimension for each that folds, and else an int64 scalar."""
+        if vector.dtype not in ops.INTEGERS or vector.rank > 1:
+            raise FarmError(f'"{name}" must be a list of integers, not a {vector.type}')
+        if self.builder.can_fold(vector):
+            return list(self.value(vector).ravel().tolist())
+        if isinstance(vector.op, ops.Concat):
+            return [x for piece in vector.inputs for x in self.elements(name, piece)]
+        if not isinstance(count := vector.type.size, int) or count > MAX_SIZES:
+            raise FarmError(
+                f'"{name}" is a {vector.type}, and must have a fixed length of at most {MAX_SIZES}'
+            )
+        flat = ops.reshape(ops.cast(vector, DType.INT64), [count])
+        return [ops.reshape(ops.cut(flat, {0: (n, 1, 1)}), ()) for n in range(count)]
 
     def ints(self, name: str, operand: Node | None = None, default: Sequence[int] | None = None) -> list[int]:
+        if operand:
+            self.value(operand)  # which says why, if it does not fold
         dims = self.dims(name, operand, default)
         if not all(isinstance(dim, int) for dim in dims):
             raise FarmError(f'"{name}" is {dims}, but must not depend on a dynamic dimension')
@@ -130,7 +175,40 @@ class Call:
 
     def value(self, operand: Node) -> Array:
         """Fold the operand. Its values then shape the graph, even if they come from a weight."""
-        return self.builder.folder.value(operand)
+        return self.builder.value(operand, self.name)
+
+    @property
+    def site(self) -> Site:
+        return Site(self.name, [x for x in self.operands if x])
+
+    def require_equal(self, a: Dim, b: Dim, problem: str) -> None:
+        """Have a run check this, unless it can be proved. Unlike `equate`, it changes no operand's shape."""
+        self.builder.sizes.require_equal(a, b, self.site, problem)
+
+    def require_at_most(self, a: Dim, b: Dim, problem: str) -> None:
+        self.builder.sizes.require_at_most(a, b, self.site, problem)
+
+    def reshape(self, x: Node, shape: Sequence[Dim]) -> Node:
+        return self.builder.sizes.reshape(x, shape, self.site)
+
+    def common_shape(self, *shapes: Shape) -> Shape:
+        """The broadcast of the shapes, in which a dynamic size may turn out to be 1."""
+        rank, sizes = max(map(len, shapes)), self.builder.sizes
+        columns = ([s[axis] for s in shapes if len(s) >= -axis] for axis in range(-rank, 0))
+        return tuple(reduce(lambda a, b: sizes.broadcast(a, b, self.site), dims) for dims in columns)
+
+    def broadcast_to(self, x: Node, shape: Shape) -> Node:
+        """`x`, in a shape that plainly broadcasts to this one, which does not change."""
+        if x.rank > len(shape):
+            raise FarmError(f"a {x.type} has too many axes to broadcast to {list(shape)}")
+        for dim, size in zip(x.shape[::-1], shape[::-1], strict=False):
+            self.builder.sizes.broadcast(size, dim, self.site, one_way=True)
+        return stretched(x, shape)
+
+    def broadcast(self, *operands: Node) -> list[Node]:
+        """The operands, in shapes that plainly broadcast."""
+        shape = self.common_shape(*(x.shape for x in operands))
+        return [stretched(x, shape) for x in operands]
 
     def _attribute(self, name: str, kind: AttributeProto.AttributeType, default: Any) -> Any:
         for attribute in self.node.attribute:

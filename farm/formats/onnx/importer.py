@@ -8,15 +8,21 @@ from dataclasses import dataclass, field, replace
 
 from onnx import FunctionProto, GraphProto, NodeProto
 
+from farm import ops
 from farm.errors import FarmError, located
-from farm.formats.folding import check_formulas
+from farm.formats.control_flow import by_rank
 from farm.formats.onnx.call import Attempt, Call
 from farm.formats.onnx.converters import CONVERTERS
 from farm.formats.onnx.functions import LocalFunctions, bound_nodes, defining_schema, standard_body
 from farm.formats.onnx.nodes import name_of, op_of, opset_of, reads
 from farm.formats.onnx.support import MAX_DEPTH
 from farm.formats.ordering import in_order
+from farm.formats.run_time_sizes import Site, complexity
 from farm.ir import Node, Pattern
+from farm.ir.types import Unequal
+
+MAX_FORKS = 8
+MAX_CHECKS = 4096  # for one node, which may have that many operands
 
 
 def _named(result: Node, name: str) -> Node:
@@ -40,6 +46,7 @@ class GraphImporter:
     opset: int
     values: ChainMap[str, Node | None] = field(default_factory=ChainMap)
     depth: int = 0
+    forks: int = 0  # how often the remaining nodes are being converted for one rank of a tensor
     caller: str = ""  # the user's node, while we inline the onnx package's definition of its op
 
     def define(self, name: str, value: Node | None) -> None:
@@ -68,9 +75,7 @@ class GraphImporter:
         for position, tensor in enumerate(graph.initializer):
             with located(place=f'initialiser "{tensor.name}"'):
                 self.define(tensor.name, self.attempt.constant(tensor, tensor.name, spans.get(position)))
-        self._convert_all(nodes)
-        with located(place=None if self.depth else "the graph's outputs"):
-            return [self.look_up(name) for name in outputs]
+        return self._convert_all(nodes, outputs)
 
     def inline_graph(self, graph: GraphProto, operands: Sequence[Node | None]) -> list[Node]:
         initialised = {tensor.name for tensor in graph.initializer}
@@ -90,26 +95,57 @@ class GraphImporter:
         inner = replace(self._nested(ChainMap()), opset=opset_of(function.opset_import) or self.opset)
         for position, name in enumerate(function.input):
             inner.define(name, operands[position] if position < len(operands) else None)
-        inner._convert_all(bound_nodes(function, node))
-        wanted = zip(function.output, node.output, strict=False)
-        return [inner.look_up(name) if used else None for name, used in wanted]
+        wanted = list(zip(function.output, node.output, strict=False))
+        results = iter(
+            inner._convert_all(bound_nodes(function, node), [name for name, used in wanted if used])
+        )
+        return [next(results) if used else None for _, used in wanted]
 
     def _nested(self, values: ChainMap[str, Node | None]) -> GraphImporter:
         if self.depth > MAX_DEPTH:
             raise FarmError(f"functions and subgraphs nest over {MAX_DEPTH} deep")
         return replace(self, values=values, depth=self.depth + 1)
 
-    def _convert_all(self, nodes: Sequence[NodeProto]) -> None:
-        for node in in_order(list(nodes), reads, lambda node: node.output, name_of):
+    def _convert_all(self, nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[Node]:
+        return self._convert_in_order(
+            list(in_order(list(nodes), reads, lambda x: x.output, name_of)), outputs
+        )
+
+    def _convert_in_order(self, nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[Node]:
+        builder = self.attempt.builder
+        for position, node in enumerate(nodes):
+            if builder.ranks and (
+                name := next((x for x in reads(node) if self.values.get(x) in builder.ranks), None)
+            ):
+                return self._for_each_rank(name, nodes[position:], outputs)
             with located(place=None if self.caller else f'node "{name_of(node)}" ({node.op_type})'):
                 self._convert(node)
+            builder.progress()
+        with located(place=None if self.depth else "the graph's outputs"):
+            return [self.look_up(name) for name in outputs]
+
+    def _for_each_rank(self, name: str, nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[Node]:
+        """Convert the remaining nodes, the first of which reads a tensor whose rank varies."""
+        if self.forks >= MAX_FORKS:
+            raise FarmError(
+                f'the rank of "{name}" varies from run to run, as do those of {MAX_FORKS} tensors before it',
+                hint="give the inputs' dimensions fixed sizes",
+            )
+
+        def rest(x: Node) -> list[Node]:
+            inner = replace(self, values=self.values.new_child({name: x}), forks=self.forks + 1)
+            return inner._convert_in_order(nodes, outputs)
+
+        used = {*outputs, *(x for node in nodes for x in reads(node))}
+        outer = [x for key, x in self.values.items() if x and key in used]
+        return by_rank(self.attempt.builder, name_of(nodes[0]), self.look_up(name), rest, outer)
 
     def _convert(self, node: NodeProto) -> None:
         if not node.output:
             raise FarmError("it has no outputs")
         operands = [self.values.get(x) if not x or x in self.values else self.look_up(x) for x in node.input]
         try:
-            results = self._results(node, operands)
+            results = self._checked_results(node, operands)
         except FarmError as error:
             if not error.place:
                 error.details = [
@@ -120,9 +156,30 @@ class GraphImporter:
             raise FarmError(f"it names {len(node.output)} outputs, but gives {len(results)}")
         for name, result in zip(node.output, results, strict=False):
             if name and result:
-                check_formulas(result.shape)
-                simple = self.attempt.builder.folder.simplify(result)
-                self.define(name, _named(simple, self.caller or name_of(node)))
+                builder, label = self.attempt.builder, self.caller or name_of(node)
+                if result not in builder.ranks:
+                    result = _named(builder.sizes.shortened(builder.folder.simplify(result), label), label)
+                self.define(name, result)
+
+    def _checked_results(self, node: NodeProto, operands: Sequence[Node | None]) -> Sequence[Node | None]:
+        """If two dimensions must be equal, have a run check that, and put one in the other's place."""
+        site = Site(self.caller or name_of(node), [x for x in operands if x])
+        for _ in range(MAX_CHECKS):
+            try:
+                return self._results(node, operands)
+            except Unequal as error:
+                a, b = error.pairs[0]
+                self.attempt.builder.sizes.require_equal(a, b, site, error.problem)
+                failure = FarmError(**error.fields())
+                dims = {dim for x in operands if x for dim in x.shape if not isinstance(dim, int)}
+                if not (found := [x for x in (a, b) if x in dims]):
+                    break
+                old = max(found, key=complexity)
+                new = a if old == b else b
+                operands = [
+                    x and ops.fit(x, [new if dim == old else dim for dim in x.shape]) for x in operands
+                ]
+        raise failure
 
     def _results(self, node: NodeProto, operands: Sequence[Node | None]) -> Sequence[Node | None]:
         if function := self.functions.called_by(node):
@@ -137,6 +194,8 @@ class GraphImporter:
 
         if op not in CONVERTERS:
             return as_defined()
-        call = Call(node, name, self.opset, self.attempt, self.values, self.inline_graph, as_defined)
+        call = Call(
+            node, name, operands, self.opset, self.attempt, self.values, self.inline_graph, as_defined
+        )
         converted = CONVERTERS.convert(op, call, operands)
         return [converted] if isinstance(converted, Node) else converted

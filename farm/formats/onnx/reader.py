@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 
 from onnx import ModelProto, ValueInfoProto, defs
@@ -23,7 +22,7 @@ from farm.formats.onnx.wire import parse_model
 from farm.formats.selection import wanted_outputs
 from farm.formats.source import Dims, Options, Source
 from farm.ir import Node, Shape, TensorType, parameter
-from farm.ir.types import Unequal
+from farm.ir.types import MAX_RANK
 
 OLDEST_OPSET = 7  # before it, broadcasting followed other rules
 
@@ -41,10 +40,8 @@ def read_model(input: Path | ModelProto, dims: Dims, options: Options) -> Source
     nodes = model.graph.node if options.outputs is None else needed_nodes(model.graph.node, output_names)
     check_supported(model, nodes, output_names, opset, CONVERTERS)
 
-    def convert(
-        builder: Builder, shapes: Mapping[str, Shape], assume_slices_fit: bool = False
-    ) -> tuple[list[Node], list[Node]]:
-        attempt = Attempt(builder, storage, assume_slices_fit, options.exact)
+    def convert(builder: Builder, shapes: Mapping[str, Shape]) -> tuple[list[Node], list[Node]]:
+        attempt = Attempt(builder, storage, options.exact)
         importer = GraphImporter(LocalFunctions(model), attempt, opset)
         for x in inputs:
             with located(place=f'input "{x.name}"'):
@@ -56,13 +53,8 @@ def read_model(input: Path | ModelProto, dims: Dims, options: Options) -> Source
                 refuse_narrow(output)
         return [importer.look_up(x.name) for x in inputs], outputs
 
-    bound = bind_dims({x.name: _declared_shape(x) for x in inputs}, dims)
-    try:
-        return build_source(convert, bound, output_names)
-    except Unequal:
-        # `table[past : past + seq]` is `seq` long only if `past + seq` is within the table. The symbols'
-        # ranges cannot express a limit on a sum, so assume it, and have each run check it.
-        return build_source(partial(convert, assume_slices_fit=True), bound, output_names)
+    bound = bind_dims({x.name: _declared_shape(x, dims) for x in inputs}, dims)
+    return build_source(convert, bound, output_names, has_state=bool(options.state), size=len(nodes))
 
 
 def _opset_of(model: ModelProto) -> int:
@@ -75,9 +67,16 @@ def _opset_of(model: ModelProto) -> int:
     return opset
 
 
-def _declared_shape(input: ValueInfoProto) -> list[int | str | None]:
+def _declared_shape(input: ValueInfoProto, dims: Dims) -> list[int | str | None]:
     if not input.type.tensor_type.HasField("shape"):
-        raise FarmError("it is not a tensor with a known number of axes", place=f'input "{input.name}"')
+        axes = [n for n in range(MAX_RANK) if f"{input.name}.{n}" in dims]
+        if not axes:
+            raise FarmError(
+                "it is not a tensor with a known number of axes",
+                place=f'input "{input.name}"',
+                hint=f"give its last axis a size or a range, as in --dim {input.name}.1=0:4096 for two axes",
+            )
+        return [None] * (axes[-1] + 1)
     # Exporters also write -1 and "?" for a dimension that is unknown and unrelated to any other.
     return [
         dim.dim_value

@@ -186,9 +186,9 @@ class GpuWorkspace:
     def _require(self, limits: Require) -> None:
         size = self._size(limits.size)
         if size < (low := self._size(limits.low)):
-            raise unmet(limits, size, low)
+            raise unmet(limits, size, low, self._size)
         if limits.high is not None and size > (high := self._size(limits.high)):
-            raise unmet(limits, size, high)
+            raise unmet(limits, size, high, self._size)
 
     def _load(self, buffer: Buffer) -> int:
         """Read an int64 from the GPU.

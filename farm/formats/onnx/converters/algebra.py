@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 from farm import ops
 from farm.errors import FarmError
-from farm.formats.constraints import common_shape
 from farm.formats.converters import Converters
-from farm.formats.onnx.call import Call, Table
+from farm.formats.onnx.call import Call, Table, stretched
 from farm.ir import Dim, DType, Node
 from farm.ir.dims import product
 from farm.ir.types import equate
@@ -55,7 +54,8 @@ def einsum(call: Call, first: Node, *rest: Node) -> Node:
     sizes: dict[str, Dim] = {}
     for x, labels in given:
         for label, dim in zip(labels, x.shape, strict=True):
-            (sizes[label],) = common_shape((sizes.get(label, 1),), (dim,))
+            (sizes[label],) = call.common_shape((sizes.get(label, 1),), (dim,))
+    given = [_Term(stretched(x, tuple(sizes[label] for label in labels)), labels) for x, labels in given]
     if not arrow:
         right = "..." + "".join(sorted(c for c, uses in Counter(left).items() if c.isalpha() and uses == 1))
     output = _labels(right, max(unnamed))

@@ -9,7 +9,6 @@ from onnx import TensorProto
 
 from farm import ops
 from farm.errors import FarmError
-from farm.formats.constraints import broadcastable
 from farm.formats.converters import Converters
 from farm.formats.onnx.call import Call, Table
 from farm.formats.onnx.converters.heads import default_scale, merge_heads, split_heads
@@ -74,14 +73,14 @@ def attention(
         queries,
         ops.repeat_heads(keys, heads),
         ops.repeat_heads(values, heads),
-        bias=mask and _bias(mask, queries, keys.shape[2]),
+        bias=mask and _bias(call, mask, queries, keys.shape[2]),
         first=position - left if left >= 0 else None,
         stop=ops.Minimum(*stops) if len(stops) > 1 else next(iter(stops), None),
     )
     return [merge_heads(y) if is_merged else y, keys, values]
 
 
-def _bias(mask: Node, queries: Node, total: Dim) -> Node:
+def _bias(call: Call, mask: Node, queries: Node, total: Dim) -> Node:
     """The mask as a number to add. Any keys past its end are hidden."""
     zero = ops.like(0, queries)
     bias = ops.where(mask, zero, -math.inf) if mask.dtype is DType.BOOL else ops.cast(mask, queries.dtype)
@@ -89,4 +88,4 @@ def _bias(mask: Node, queries: Node, total: Dim) -> Node:
         spare = [0] * (bias.rank - 1)
         padded = ops.pad(bias, [*spare, 0], [*spare, maximum(total - bias.shape[-1], 0)], -math.inf)
         bias = ops.crop(padded, (*bias.shape[:-1], total))
-    return broadcastable(bias, ops.broadcast(zero, (*queries.shape[:3], total)))[0]
+    return call.broadcast_to(bias, (*queries.shape[:3], total))

@@ -92,5 +92,6 @@ def repeat(
 def _scalar(x: Node, dtype: DType) -> Node:
     if x.dtype is not dtype:
         raise FarmError(f"a condition or a count is {x.type}, and must be one {dtype}")
-    equate(x.type.size, 1, "a condition or a count must have one element")
+    for dim in x.shape:
+        equate(dim, 1, "a condition or a count must have one element")
     return ops.reshape(x, ())

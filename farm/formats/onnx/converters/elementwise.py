@@ -8,7 +8,6 @@ from functools import reduce
 
 from farm import ops
 from farm.errors import FarmError
-from farm.formats.constraints import broadcastable
 from farm.formats.converters import Converters
 from farm.formats.onnx.call import Call, Table
 from farm.formats.onnx.converters.quantisation import factor_of
@@ -52,7 +51,7 @@ def unary(call: Call, x: Node) -> Node:
 
 @CONVERTERS.add(*_BINARY)
 def binary(call: Call, a: Node, b: Node) -> Node:
-    return _BINARY[call.node.op_type](*broadcastable(a, b))
+    return _BINARY[call.node.op_type](*call.broadcast(a, b))
 
 
 @CONVERTERS.add(*_ARITHMETIC)
@@ -61,17 +60,17 @@ def arithmetic(call: Call, a: Node, b: Node) -> Node:
     if call.node.op_type == "Mul":
         a, b = factor_of(call, b, a), factor_of(call, a, b)
     dtype = ops.common_dtype((a.type, b.type))
-    return ops.cast(_ARITHMETIC[call.node.op_type](*map(ops.widen, broadcastable(a, b))), dtype)
+    return ops.cast(_ARITHMETIC[call.node.op_type](*map(ops.widen, call.broadcast(a, b))), dtype)
 
 
 @CONVERTERS.add(*_VARIADIC)
 def variadic(call: Call, first: Node, *rest: Node) -> Node:
-    return reduce(_VARIADIC[call.node.op_type], broadcastable(first, *rest))
+    return reduce(_VARIADIC[call.node.op_type], call.broadcast(first, *rest))
 
 
 @CONVERTERS.add("Mean")
 def mean(call: Call, first: Node, *rest: Node) -> Node:
-    total = reduce(ops.Add, map(ops.widen, broadcastable(first, *rest)))
+    total = reduce(ops.Add, map(ops.widen, call.broadcast(first, *rest)))
     return ops.cast(total / (1 + len(rest)), first.dtype)
 
 
@@ -86,7 +85,7 @@ def log(call: Call, x: Node) -> Node:
 @CONVERTERS.add("BitShift")
 def bit_shift(call: Call, x: Node, amount: Node) -> Node:
     op = ops.ShiftLeft if call.choice("direction", "LEFT", "RIGHT") == "LEFT" else ops.ShiftRight
-    return op(*broadcastable(x, amount))
+    return op(*call.broadcast(x, amount))
 
 
 @CONVERTERS.add("LeakyRelu")
@@ -96,7 +95,7 @@ def leaky_relu(call: Call, x: Node) -> Node:
 
 @CONVERTERS.add("PRelu")
 def parametric_relu(call: Call, x: Node, slope: Node) -> Node:
-    return ops.where(x < 0, ops.Mul(*broadcastable(x, slope)), x)
+    return ops.where(x < 0, x * call.broadcast_to(slope, x.shape), x)
 
 
 @CONVERTERS.add("OptionalHasElement")
@@ -106,7 +105,7 @@ def is_given(call: Call, x: Node | None = None) -> Node:
 
 @CONVERTERS.add("Pow")
 def power(call: Call, base: Node, exponent: Node) -> Node:
-    broadcastable(base, exponent)
+    base, exponent = call.broadcast(base, exponent)
     dtype = DType.FLOAT64 if exponent.dtype.is_float and not base.dtype.is_float else base.dtype
     return ops.cast(ops.Pow(ops.cast(base, dtype), ops.cast(exponent, dtype)), base.dtype)
 
@@ -114,15 +113,16 @@ def power(call: Call, base: Node, exponent: Node) -> Node:
 @CONVERTERS.add("Mod")
 def mod(call: Call, a: Node, b: Node) -> Node:
     if call.integer("fmod", 0):
-        return ops.Rem(*broadcastable(a, b))
-    rest = ops.floor_modulo(*broadcastable(a, b))
+        return ops.Rem(*call.broadcast(a, b))
+    a, b = call.broadcast(a, b)
+    rest = ops.floor_modulo(a, b)
     # A float result takes the divisor's sign, even when it is zero.
     return ops.where(b < 0, -ops.Abs(rest), ops.Abs(rest)) if rest.dtype.is_float else rest
 
 
 @CONVERTERS.add("Where")
 def where(call: Call, condition: Node, a: Node, b: Node) -> Node:
-    return ops.Select()(*broadcastable(condition, a, b))
+    return ops.Select()(*call.broadcast(condition, a, b))
 
 
 @CONVERTERS.add("Clip")

@@ -11,8 +11,8 @@ from farm.errors import FarmError
 from farm.formats.converters import Converters
 from farm.formats.onnx.call import Call, Table
 from farm.formats.onnx.tensors import dtype_of
-from farm.ir import Dim, DType, Node
-from farm.ir.dims import at_most, ceil_divide, maximum, minimum, symbols_of, total
+from farm.ir import DType, Node
+from farm.ir.dims import at_most, ceil_divide, maximum, total
 from farm.ir.types import equate
 
 CONVERTERS: Table = Converters()
@@ -38,15 +38,7 @@ def slice_(
     steps: Node | None = None,
 ) -> Node:
     rows = slice_rows(call, x, call.dims("starts", starts), call.dims("ends", ends), axes, steps)
-    cuts = {}
-    for axis, start, end, step in rows:
-        if call.attempt.assume_slices_fit and step == 1 and _may_overrun(start, end, x.shape[axis]):
-            x = ops.Gather(axis, ops.OutOfRange.ERROR)(
-                x, ops.Iota(end - start)() + ops.dim_value(start, DType.INT64)
-            )
-        else:
-            cuts[axis] = ops.extent(start, end, step, x.shape[axis])
-    return ops.cut(x, cuts)
+    return ops.cut(x, {axis: ops.extent(start, end, step, x.shape[axis]) for axis, start, end, step in rows})
 
 
 def slice_rows(
@@ -60,12 +52,6 @@ def slice_rows(
     return list(zip(along, first, last, strides, strict=True))
 
 
-def _may_overrun(start: Dim, end: Dim, size: Dim) -> bool:
-    """Whether a slice may pass the end of a fixed axis, with an end that depends on several symbols."""
-    is_forward = at_most(0, start) and at_most(start, end)
-    return is_forward and isinstance(size, int) and len(symbols_of([end])) > 1 and not at_most(end, size)
-
-
 @CONVERTERS.add("Split")
 def split(call: Call, x: Node, lengths: Node | None = None) -> list[Node]:
     axis = ops.axis_of(call.integer("axis", 0), x.rank)
@@ -74,7 +60,7 @@ def split(call: Call, x: Node, lengths: Node | None = None) -> list[Node]:
     counts = call.dims("split", lengths, [*[most] * (parts - 1), size - most * (parts - 1)])
     if len(counts) != parts:
         raise FarmError(f"it has {parts} outputs for the lengths {counts}")
-    equate(total(counts), size, f"the lengths {counts} do not add up to axis {axis}")
+    call.require_equal(total(counts), size, f"the lengths do not add up to axis {axis}")
     starts = accumulate(counts[:-1], initial=0)
     return [ops.cut(x, {axis: (start, 1, count)}) for start, count in zip(starts, counts, strict=True)]
 
@@ -114,7 +100,7 @@ def _element_addresses(call: Call, x: Node, indices: Node) -> list[Node]:
         raise FarmError("the indices must have as many axes as the data")
     for n, (wanted, held) in enumerate(zip(indices.shape, x.shape, strict=True)):
         if n != axis:
-            equate(wanted, minimum(wanted, held), f"the indices are longer than the data on axis {n}")
+            call.require_at_most(wanted, held, f"the indices are longer than the data on axis {n}")
     return [indices if n == axis else ops.positions(indices, n) for n in range(x.rank)]
 
 
@@ -188,7 +174,7 @@ def _per_batch(numbers: Node, batch: Node) -> Node:
 def pad(
     call: Call, x: Node, pads: Node | None = None, fill: Node | None = None, axes: Node | None = None
 ) -> Node:
-    widths = call.dims("pads", pads)
+    widths = call.dims("pads", pads, signed=True)
     along = [ops.axis_of(axis, x.rank) for axis in call.ints("axes", axes, range(x.rank))]
     if len(widths) != 2 * len(along) or len(set(along)) < len(along):
         raise FarmError(f"the pads {widths} are not two for each of the axes {along}")

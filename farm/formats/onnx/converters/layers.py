@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from farm import ops
 from farm.errors import FarmError
-from farm.formats.constraints import broadcastable, common_shape
 from farm.formats.converters import Converters
-from farm.formats.onnx.call import Call, Table
+from farm.formats.onnx.call import Call, Table, stretched
 from farm.formats.onnx.tensors import dtype_of
 from farm.ir import DType, Node
 from farm.ir.types import equate
@@ -21,7 +20,8 @@ def matmul(call: Call, a: Node, b: Node) -> Node:
     left = a if a.rank > 1 else ops.reshape(a, (1, *a.shape))
     right = b if b.rank > 1 else ops.reshape(b, (*b.shape, 1))
     equate(left.shape[-1], right.shape[-2], "the inner dimensions differ")
-    batch = common_shape(a.shape[:-2], b.shape[:-2])
+    batch = call.common_shape(a.shape[:-2], b.shape[:-2])
+    left, right = (stretched(x, (*batch, *x.shape[-2:])) for x in (left, right))
     return ops.reshape(ops.MatMul()(left, right), (*batch, *a.shape[-2:-1], *b.shape[1:][-1:]))
 
 
@@ -43,7 +43,7 @@ def gemm(call: Call, a: Node, b: Node, c: Node | None = None) -> Node:
     product = scaled(matmul(call, oriented(a, "transA"), oriented(b, "transB")), "alpha")
     if c is None or call.real("beta", 1.0) == 0:
         return product
-    return ops.broadcast(ops.Add(*broadcastable(product, scaled(c, "beta"))), product.shape)
+    return product + call.broadcast_to(scaled(c, "beta"), product.shape)
 
 
 @CONVERTERS.add("Softmax", "LogSoftmax")
@@ -72,7 +72,9 @@ def _float16_softmax(x: Node, axes: tuple[int, ...]) -> Node:
 def layer_normalization(call: Call, x: Node, scale: Node, bias: Node | None = None) -> list[Node]:
     axes = tuple(range(ops.axis_of(call.integer("axis", -1), x.rank), x.rank))
     epsilon = call.real("epsilon", 1e-5)
-    result = ops.LayerNorm(axes, epsilon)(*broadcastable(x, scale, bias or ops.like(0, x)))
+    result = ops.LayerNorm(axes, epsilon)(
+        x, *(call.broadcast_to(y, x.shape) for y in (scale, bias or ops.like(0, x)))
+    )
     if len(call.node.output) == 1:
         return [result]
     stashed = ops.cast(x, dtype_of(call.integer("stash_type", 1)))

@@ -7,8 +7,7 @@ from farm.errors import FarmError
 from farm.formats.converters import Converters
 from farm.formats.onnx.call import Call, Table
 from farm.ir import DType, Node
-from farm.ir.dims import minimum, product
-from farm.ir.types import equate
+from farm.ir.dims import product
 from farm.ops.sorting import top_k
 
 CONVERTERS: Table = Converters()
@@ -18,7 +17,7 @@ CONVERTERS: Table = Converters()
 def arg_extreme(call: Call, x: Node) -> Node:
     axis, largest = ops.axis_of(call.integer("axis", 0), x.rank), call.node.op_type == "ArgMax"
     size = x.shape[axis]
-    equate(minimum(size, 1), 1, f"axis {axis} must not be empty")
+    call.require_at_most(1, size, f"axis {axis} must not be empty")
     if call.integer("select_last_index", 0):
         flipped = ops.cut(x, {axis: (size - 1, -1, size)})
         found = ops.dim_value(size - 1, DType.INT64) - ops.arg_extreme(flipped, axis, largest=largest)
@@ -44,7 +43,7 @@ def top(call: Call, x: Node, count: Node | None = None) -> list[Node]:
     if len(counts) != 1:
         raise FarmError(f'"K" must be one number, not {counts}')
     k, size = counts[0], x.shape[axis]
-    equate(k, minimum(k, size), f"it asks for more elements than axis {axis} has")
+    call.require_at_most(k, size, f"it asks for more elements than axis {axis} has")
     order = [*range(axis), *range(axis + 1, x.rank), axis]
     outer = [x.shape[n] for n in order[:-1]]
     rows = ops.reshape(ops.transpose(x, order), (product(outer), size))

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable, Sequence
+
 from farm import ops
 from farm.errors import FarmError
-from farm.formats.constraints import common_shape
+from farm.formats import control_flow
 from farm.formats.converters import Converters
-from farm.formats.onnx.call import Call, Table
+from farm.formats.onnx.call import Call, Table, as_node, stretched
 from farm.ir import Expr, Node
 from farm.ir.dims import at_most, product
 from farm.ir.types import equate
@@ -14,18 +17,26 @@ from farm.ops.rearrange import rearrange
 
 CONVERTERS: Table = Converters()
 
+MAX_UNSURE_AXES = 4  # each doubles the branches of a Squeeze
+
 
 @CONVERTERS.add("Reshape")
 def reshape(call: Call, x: Node, shape: Node) -> Node:
-    asked = call.dims("shape", shape)
-    dims = list(asked)
+    asked = call.elements("shape", shape)
     if not call.integer("allowzero", 0):
-        dims = [x.shape[axis] if dim == 0 and axis < x.rank else dim for axis, dim in enumerate(dims)]
+        for axis, (size, old) in enumerate(zip(asked, x.shape, strict=False)):
+            asked[axis] = _unless(size, 0, as_node(old)) if isinstance(size, Node) else size or old
+    if -1 not in asked and any(isinstance(size, Node) for size in asked):
+        rest = as_node(x.type.size) / -math.prod(map(as_node, asked), start=as_node(1))
+        asked = [_unless(size, -1, rest) if isinstance(size, Node) else size for size in asked]
+    dims = [call.builder.sizes.as_dim(size, call.name) for size in asked]
     if dims.count(-1) == 1 and 0 not in dims:
         dims[dims.index(-1)] = x.type.size // -product(dims)
-    result = x.type.with_shape(dims)
-    equate(x.type.size, result.size, f"cannot reshape to {asked}: the sizes differ")
-    return ops.reshape(x, dims)
+    return call.reshape(x, x.type.with_shape(dims).shape)
+
+
+def _unless(size: Node, special: int, meaning: Node) -> Node:
+    return ops.where(ops.Equal(size, as_node(special)), meaning, size)
 
 
 @CONVERTERS.add("Flatten")
@@ -39,15 +50,30 @@ def flatten(call: Call, x: Node) -> Node:
 def squeeze(call: Call, x: Node, axes: Node | None = None) -> Node:
     dropped = ops.axes_of(call.ints("axes", axes, ()), x.rank)
     if not dropped:
-        if unsure := next((dim for dim in x.shape if isinstance(dim, Expr) and not at_most(2, dim)), None):
+        unsure = [n for n, dim in enumerate(x.shape) if isinstance(dim, Expr) and not at_most(2, dim)]
+        if len(unsure) > MAX_UNSURE_AXES:
             raise FarmError(
-                f"the number of axes depends on whether {unsure} is 1",
+                f"the number of axes depends on whether {x.shape[unsure[0]]} is 1",
                 hint="give that dimension a fixed size, or a range from 2",
             )
-        return ops.reshape(x, [dim for dim in x.shape if dim != 1])
+        return _without_ones(call, x, unsure)
     for axis in dropped:
         equate(x.shape[axis], 1, f"axis {axis} is not of length 1")
     return ops.reshape(x, [dim for axis, dim in enumerate(x.shape) if axis not in dropped])
+
+
+def _without_ones(call: Call, x: Node, unsure: Sequence[int]) -> Node:
+    """Only a run can tell whether the `unsure` axes are 1, and so what the rank is."""
+    if not unsure:
+        return ops.reshape(x, [dim for dim in x.shape if dim != 1])
+    axis, *rest = unsure
+    single = ops.fit(x, [1 if n == axis else dim for n, dim in enumerate(x.shape)])
+
+    def squeezed(y: Node) -> Callable[[], list[Node]]:
+        return lambda: [_without_ones(call, y, rest)]
+
+    is_one = ops.Equal(as_node(x.shape[axis]), as_node(1))
+    return control_flow.branch(call.builder, call.name, is_one, squeezed(single), squeezed(x), [x])[0]
 
 
 @CONVERTERS.add("Unsqueeze")
@@ -69,7 +95,8 @@ def transpose(call: Call, x: Node) -> Node:
 
 @CONVERTERS.add("Expand")
 def expand(call: Call, x: Node, shape: Node) -> Node:
-    return ops.broadcast(x, common_shape(x.shape, tuple(call.dims("shape", shape))))
+    result = call.common_shape(x.shape, tuple(call.dims("shape", shape)))
+    return ops.broadcast(stretched(x, result), result)
 
 
 @CONVERTERS.add("Tile")

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from farm import ops
 from farm.errors import FarmError
-from farm.formats.constraints import broadcastable
 from farm.formats.converters import Converters
 from farm.formats.onnx.call import SUBMIT_THE_ORIGINAL, Call, Table
 from farm.formats.onnx.converters.heads import default_scale, merge_heads, part, rotate, split_heads
@@ -69,7 +68,7 @@ def _attend(
     if bias:
         if bias.rank != 4:
             raise FarmError(f"the attention bias must have four axes, not be a {bias.type}")
-        broadcastable(ops.broadcast(zero, (batch, heads, length, total)), bias)
+        bias = call.broadcast_to(bias, (batch, heads, length, total))
     if mask:
         padding = ops.where(_visible(mask, batch, length, total), zero, call.real("mask_filter_value", -1e4))
         bias = padding + bias if bias else padding

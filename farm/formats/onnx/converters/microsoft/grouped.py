@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from farm import ops
 from farm.errors import FarmError
-from farm.formats.constraints import broadcastable
 from farm.formats.converters import Converters
 from farm.formats.onnx.call import Call, Table
 from farm.formats.onnx.converters.heads import default_scale, merge_heads, part, rotate, split_heads
 from farm.ir import Dim, DType, Node
-from farm.ir.dims import at_most, less, maximum, minimum
+from farm.ir.dims import less, maximum, minimum
 from farm.ir.graph import named_after
 
 CONVERTERS: Table = Converters()
@@ -80,8 +79,7 @@ def group_query_attention(
     stop = ops.reshape(ops.Minimum(places + 1, ops.reshape(lengths, (batch, 1))), (batch, 1, length, 1))
     window = call.integer("local_window_size", -1)
     if bias:
-        scores = ops.broadcast(ops.like(0, queries), (batch, heads, length, total))
-        bias = ops.cast(broadcastable(bias, scores)[0], queries.dtype)
+        bias = ops.cast(call.broadcast_to(bias, (batch, heads, length, total)), queries.dtype)
     if sink:
         ops.check_shape(sink.type, (heads,), f'"head_sink", a {sink.type}, does not fit the heads')
         sink = ops.reshape(ops.cast(sink, queries.dtype), (heads, 1, 1))
@@ -113,8 +111,7 @@ def _in_heads(call: Call, queries: Node, keys: Node | None, values: Node | None)
 
 
 def _require_at_most(call: Call, size: Dim, limit: Dim, problem: str) -> None:
-    if not at_most(size, limit):
-        call.builder.sizes.require(ops.dim_value(size, _I64), minimum(size, limit), call.name, problem)
+    call.builder.sizes.check(maximum(size - limit, 0), call.name, problem, [size])
 
 
 def _total(call: Call, total_length: Node, length: Dim) -> Dim:

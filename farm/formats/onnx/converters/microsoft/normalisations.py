@@ -9,7 +9,6 @@ import numpy as np
 
 from farm import ops
 from farm.errors import FarmError
-from farm.formats.constraints import broadcastable
 from farm.formats.converters import Converters
 from farm.formats.onnx.call import Call, Table
 from farm.formats.onnx.converters.microsoft.fused import biased, vector_for
@@ -35,7 +34,7 @@ def _rms_norm(x: Node, gamma: Node, axes: tuple[int, ...], epsilon: float) -> li
     """The result, and the reciprocal of the root mean square."""
     wide = ops.widen(x)
     inverse = 1 / ops.Sqrt(ops.ReduceMean(axes, True)(wide * wide) + epsilon)
-    scaled = ops.Mul(*broadcastable(wide * inverse, ops.cast(gamma, wide.dtype)))
+    scaled = wide * inverse * ops.cast(gamma, wide.dtype)
     return [ops.cast(ops.broadcast(scaled, x.shape), gamma.dtype), inverse]
 
 
@@ -50,7 +49,7 @@ def _with_skip(call: Call, x: Node, skip: Node, bias: Node | None) -> Node:
     call.allow("epsilon")
     if not x.rank:
         raise FarmError("its input needs at least one axis")
-    return ops.broadcast(ops.Add(*broadcastable(biased(x, bias), skip)), x.shape)
+    return biased(x, bias) + call.broadcast_to(skip, x.shape)
 
 
 @CONVERTERS.add("com.microsoft.SkipLayerNormalization")
@@ -102,7 +101,7 @@ def _embedded(
 ) -> list[Node]:
     if gamma is None:
         raise FarmError("gamma is left out, but is not optional")
-    words, places, *kinds = broadcastable(*rows)
+    words, places, *kinds = call.broadcast(*rows)
     total = ops.broadcast(reduce(ops.Add, (words, *kinds, places)), words.shape)
     lengths = ops.broadcast(ops.constant(0, DType.INT32), words.shape[:1])
     if mask:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from farm import ops
 from farm.errors import FarmError
-from farm.formats.constraints import broadcastable
 from farm.formats.converters import Converters
 from farm.formats.onnx.call import Call, Table
 from farm.formats.onnx.converters.layers import matmul
@@ -96,7 +95,7 @@ def quantised_gemm(
     )
     sums = _sums(call, a, a_zero, b, b_zero)
     if c:
-        sums = ops.broadcast(ops.Add(*broadcastable(sums, call.builder.as_weight(c))), sums.shape)
+        sums = ops.broadcast(ops.Add(*call.broadcast(sums, call.builder.as_weight(c))), sums.shape)
     factor = one_number(call, check_scale(a_scale)) * _by_column(call, check_scale(b_scale), b)
     if (alpha := call.real("alpha", 1.0)) != 1:
         factor = factor * alpha

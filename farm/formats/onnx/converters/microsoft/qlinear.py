@@ -7,7 +7,6 @@ from functools import partial
 
 from farm import ops
 from farm.errors import FarmError
-from farm.formats.constraints import broadcastable
 from farm.formats.converters import Converters
 from farm.formats.onnx.call import Call, Table
 from farm.formats.onnx.converters.elementwise import leaky_relu
@@ -96,7 +95,7 @@ def binary(
     if b is None or b_scale is None:
         raise FarmError("B or its scale is left out, but is not optional")
     op = ops.Add if call.node.op_type == "QLinearAdd" else ops.Mul
-    operands = broadcastable(dequantised(call, a, a_scale, a_zero), dequantised(call, b, b_scale, b_zero))
+    operands = call.broadcast(dequantised(call, a, a_scale, a_zero), dequantised(call, b, b_scale, b_zero))
     return _quantised(call, op(*operands), scale, zero, a.dtype)
 
 
@@ -115,7 +114,7 @@ def where(
 ) -> Node:
     call.allow()
     branches = dequantised(call, a, a_scale, a_zero), dequantised(call, b, b_scale, b_zero)
-    return _quantised(call, ops.Select()(*broadcastable(condition, *branches)), scale, zero, a.dtype)
+    return _quantised(call, ops.Select()(*call.broadcast(condition, *branches)), scale, zero, a.dtype)
 
 
 @CONVERTERS.add("com.microsoft.QLinearConcat")
