@@ -11,7 +11,7 @@ from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from farm import ops
-from farm.ir import DType, Graph, Node, Pattern
+from farm.ir import DType, Graph, Node, Pattern, Shape
 from farm.ir.graph import named_after
 from farm.planner.names import Merged
 
@@ -47,24 +47,27 @@ class _Matcher:
     def attention(self, mixed: Node) -> Node | None:
         if not self._is_batched(mixed) or not self._graph.is_read_once(weights := mixed.inputs[0]):
             return None
+        folds = [weights] if _keeps_matrices(weights) else []  # of the heads into the batch
+        if folds and not self._graph.is_read_once(weights := weights.inputs[0]):
+            return None
         guard = self._nan_guard(weights)
         softmax = weights.inputs[2] if guard else weights
         if softmax.op != ops.Softmax((softmax.rank - 1,)):
             return None
         if (logits := next(self._logits(softmax.inputs[0], MAX_STEPS), None)) is None:
             return None
-        scale, (queries, keys) = logits.scale, (self._new[x] for x in logits.nodes[0].inputs)
+        product, batch = logits.nodes[0], mixed.inputs[0].shape[:-2]
+        scale, (queries, keys) = logits.scale, (self._new[x] for x in product.inputs)
         if not self._graph.exact:
             queries, keys, scale = _without_factors(queries, keys, scale)
-        if softmax.shape != logits.nodes[0].shape:  # the heads were reshaped on the way
-            return None
+        queries, keys = (_rebatched(x, product.shape[:-2], batch) for x in (queries, keys))
         return ops.attend(
             ops.Attention(scale, logits.softcap, bool(guard)),
             queries,
             ops.swap_last_axes(keys),
             self._new[mixed.inputs[1]],
-            bias=logits.bias,
-            name=Merged.of([*logits.nodes, softmax, *guard, mixed]),
+            bias=logits.bias and _rebatched(logits.bias, softmax.shape[:-2], batch),
+            name=Merged.of([*logits.nodes, softmax, *guard, *folds, mixed]),
         )
 
     def _nan_guard(self, node: Node) -> list[Node]:
@@ -97,7 +100,7 @@ class _Matcher:
         if node.op == ops.Add:
             return inner.then(node, others[0])
         if isinstance(node.op, ops.Reshape):
-            bias = inner.bias and ops.reshape(ops.broadcast(inner.bias, node.inputs[0].shape), node.shape)
+            bias = inner.bias and _rebatched(inner.bias, node.inputs[0].shape[:-2], node.shape[:-2])
             return replace(inner, bias=bias).then(node)
         if node.op == ops.Select() and number is not None and number <= HIDING and not self._graph.exact:
             kept = inner.bias or ops.like(0, node)
@@ -133,6 +136,13 @@ def _number(node: Node) -> float | None:
 
 def _keeps_matrices(node: Node) -> bool:
     return isinstance(node.op, ops.Reshape) and node.shape[-2:] == node.inputs[0].shape[-2:]
+
+
+def _rebatched(x: Node, batch: Shape, new: Shape) -> Node:
+    """Matrices that broadcast to `batch`, as matrices that broadcast to `new`, a reshape of it."""
+    if batch == new or x.rank <= 2:
+        return x
+    return ops.reshape(ops.broadcast(x, (*batch, *x.shape[-2:])), (*new, *x.shape[-2:]))
 
 
 def _without_factors(queries: Node, keys: Node, scale: float) -> tuple[Node, Node, float]:

@@ -46,12 +46,16 @@ def random_inputs(proto, **sizes):
     return inputs
 
 
-def run_onnx_runtime(proto, inputs):
+def onnx_runtime(proto):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     data = proto.SerializeToString() if isinstance(proto, onnx.ModelProto) else proto
-    session = onnxruntime.InferenceSession(data, options)
+    return onnxruntime.InferenceSession(data, options)
+
+
+def run_onnx_runtime(proto, inputs):
+    session = onnx_runtime(proto)
     return dict(zip((x.name for x in session.get_outputs()), session.run(None, inputs), strict=True))
 
 

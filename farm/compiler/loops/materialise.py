@@ -16,11 +16,13 @@ from dataclasses import dataclass
 from farm import ops
 from farm.compiler.loops.matmuls import WordMatMul
 from farm.ir import DType, Graph, Node, Op, Pattern
+from farm.ir.dims import typical
 
 EXPENSIVE = 8  # in simple instructions: beyond this, loading a value beats computing it again
 MAX_DEPTH = 64
 RESHAPE_DEPTH = 16  # each reshape on a path multiplies the length of the index
 MAX_COPIES = 4  # of one node, under different indices
+MIN_INFLATION = 16  # a simple formula this much larger than what it reads is computed again, not stored
 
 _SIMPLE: tuple[Op, ...] = (
     ops.Add,
@@ -49,6 +51,11 @@ class _Inlined:
     work: int = 0
     depth: int = 0
     unpacks: bool = False  # it decodes a packed matrix, which `matmuls` has chosen not to copy
+    read: int = 0  # the typical size of the largest tensor that it loads, or computes by more than simple ops
+
+    def is_heavy(self, node: Node) -> bool:
+        """An outer product, such as a causal mask, never is: its memory would be quadratic in the length."""
+        return self.work >= EXPENSIVE and typical(node.type.size) < MIN_INFLATION * self.read
 
 
 def materialised_nodes(graph: Graph, required: Collection[Node]) -> set[Node]:
@@ -74,13 +81,16 @@ def materialised_nodes(graph: Graph, required: Collection[Node]) -> set[Node]:
         if node.op.pattern in (Pattern.ELEMENTWISE, Pattern.MOVEMENT):
             work += cost(node.op, node.dtype) if node.op.pattern is Pattern.ELEMENTWISE else 1
         depth = 0 if is_unrolled else depth + (RESHAPE_DEPTH if _regroups(node) else 1)
-        inlined[node] = _Inlined(anchor, min(work, EXPENSIVE * 2), depth, unpacks and not anchor)
+        read = typical(node.type.size)
+        if _is_simple(node):
+            read = max(typical(x.type.size) if x in stored else inlined[x].read for x in node.inputs)
+        inlined[node] = _Inlined(anchor, min(work, EXPENSIVE * 2), depth, unpacks and not anchor, read)
 
     # A use is the stage that inlines a node, and the path of index changes that leads there.
     uses: dict[Node, set[Hashable]] = {}
     for node in reversed(graph.nodes):
         own, copies = inlined[node], len(uses.get(node, ()))
-        heavy = own.anchor is not None or own.work >= EXPENSIVE
+        heavy = own.anchor is not None or own.is_heavy(node)
         if (copies > 1 and heavy) or (copies > MAX_COPIES and node.inputs and node.type.size != 1):
             stored.add(node)
         paths = {node} if node in stored else uses[node]
@@ -90,6 +100,11 @@ def materialised_nodes(graph: Graph, required: Collection[Node]) -> set[Node]:
             )
             uses.setdefault(x, set()).update(paths if same_index else ((path, node) for path in paths))
     return stored
+
+
+def _is_simple(node: Node) -> bool:
+    is_cheap = node.op.pattern is Pattern.ELEMENTWISE and cost(node.op, node.dtype) < EXPENSIVE
+    return is_cheap or node.op.pattern is Pattern.VIEW
 
 
 def _regroups(node: Node) -> bool:
@@ -119,6 +134,4 @@ def _must_store(x: Node, operand: _Inlined, reader: Node, anchor: Node | None) -
         widened = isinstance(x.op, ops.Cast) and operand.work == 1
         return operand.work > 0 and (x is reader.inputs[0] or not (widened or operand.unpacks))
     # The emitter hoists a lone element out of every loop, and a gather may skip most of its table.
-    return (
-        not once and operand.work >= EXPENSIVE and x.type.size != 1 and not isinstance(reader.op, ops.Gather)
-    )
+    return not once and operand.is_heavy(x) and x.type.size != 1 and not isinstance(reader.op, ops.Gather)
