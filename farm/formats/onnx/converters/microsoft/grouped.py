@@ -57,7 +57,8 @@ def group_query_attention(
     queries, keys, values = _in_heads(call, queries, keys, values)
     batch, heads, length, size = queries.shape
     total = _total(call, total_length, length)
-    lengths, starts = _extents(call, last_keys, batch, length, total)
+    past_keys, past_values = (_past(x, rows) for x, rows in ((past_keys, keys), (past_values, values)))
+    lengths, starts = _extents(call, last_keys, batch, past_keys.shape[2], length, total)
     places = ops.reshape(starts, (batch, 1)) + ops.Iota(length)()
 
     if call.integer("do_rotary", 0):
@@ -65,6 +66,7 @@ def group_query_attention(
             raise FarmError('"do_rotary" needs the tables "cos_cache" and "sin_cache"')
         if positions:
             ops.check_shape(positions.type, (batch, length), f"the positions, a {positions.type}, do not fit")
+            positions = _as_read(ops.cast(positions, _I64), total)
         else:
             problem = (
                 f"the context has {{}} tokens, but the model's tables of positions end at {cos.shape[0]}"
@@ -132,7 +134,9 @@ def _total(call: Call, total_length: Node, length: Dim) -> Dim:
     return total
 
 
-def _extents(call: Call, last_keys: Node, batch: Dim, length: Dim, total: Dim) -> tuple[Node, Node]:
+def _extents(
+    call: Call, last_keys: Node, batch: Dim, past: Dim, length: Dim, total: Dim
+) -> tuple[Node, Node]:
     """For each sequence, its length after this step, and where its new rows start."""
     if last_keys.dtype not in ops.INTEGERS:
         raise FarmError(f'"seqlens_k" must hold integers, not {last_keys.dtype}')
@@ -142,7 +146,7 @@ def _extents(call: Call, last_keys: Node, batch: Dim, length: Dim, total: Dim) -
     # A first prompt is padded on the right, so its rows start at 0 whatever its length.
     starts = (lengths - ops.dim_value(length, _I64)) * ops.dim_value(less(length, total), _I64)
     is_wrong = (starts < 0) | (lengths < ops.dim_value(minimum(length, 1), _I64))
-    is_wrong |= lengths > ops.dim_value(total, _I64)
+    is_wrong |= (lengths > ops.dim_value(total, _I64)) | (starts > ops.dim_value(past, _I64))
     problem = (
         'the mask or "seqlens_k" disagrees with the length for {} of the sequences: '
         "it must count each one's past and new tokens"
@@ -151,8 +155,18 @@ def _extents(call: Call, last_keys: Node, batch: Dim, length: Dim, total: Dim) -
     return lengths, starts
 
 
-def _appended(past: Node | None, rows: Node, starts: Node, total: Dim) -> Node:
-    past = past or part(rows, 2, 0, 0)
-    if past.rank != 4:
+def _as_read(positions: Node, total: Dim) -> Node:
+    """In a first prompt only the first position is read, and those of every sequence count up from it."""
+    length, size = positions.shape[1], positions.type.size
+    first = ops.ReduceSum((0,), False)(part(ops.reshape(positions, (size,)), 0, 0, minimum(size, 1)))
+    return ops.where(ops.dim_value(less(length, total), _I64) > 0, positions, first + ops.Iota(length)())
+
+
+def _past(past: Node | None, rows: Node) -> Node:
+    if past and past.rank != 4:
         raise FarmError(f"a past is a {past.type}, and must be [batch, heads, length, size]")
+    return past or part(rows, 2, 0, 0)
+
+
+def _appended(past: Node, rows: Node, starts: Node, total: Dim) -> Node:
     return ops.Append(2, maximum(past.shape[2], total))(past, rows, ops.reshape(starts, (*starts.shape, 1)))
