@@ -39,6 +39,11 @@ def run_bundle(path, inputs, threads=None):
     return farm.load(path, threads=threads).run(inputs)
 
 
+def run_steps(path, feeds):
+    session = farm.load(path, threads=2).session()
+    return [session.run(feed) for feed in feeds]
+
+
 def check(golden, kernel, record, result, run=run_bundle):
     """What became of a kernel, and what is wrong with that. With no `run`, it only has to be built."""
     if must_be_refused(kernel):

@@ -10,6 +10,7 @@ import os
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Literal
@@ -55,6 +56,7 @@ def write(batch: str, variants: Sequence[Variant], bundles: Sequence[Path]) -> N
 
 def read(batch: str, options: Options) -> tuple[list[Variant], list[Path]]:
     """The variants that were submitted from this FARM_HOME, and their bundles' paths."""
+    given = {name: value for name, value in vars(options).items() if value}
     hint = f"name the files to take the weights from: farm fetch {batch} INPUT... -o DIR"
     try:
         inputs = msgspec.msgpack.decode(_path(batch).read_bytes(), type=_SavedSubmission).inputs
@@ -67,7 +69,7 @@ def read(batch: str, options: Options) -> tuple[list[Variant], list[Path]]:
         if variants:
             variants[-1].source = None
         if each.digest and file_digest(path) == each.digest:
-            variants.append(Variant.read(path, each.dims, each.options if options == DEFAULTS else options))
+            variants.append(Variant.read(path, each.dims, replace(each.options, **given)))
         else:
             error = FarmError("it has changed or gone since it was submitted", source=str(path), hint=hint)
             variants.append(Variant(path, each.dims, error))

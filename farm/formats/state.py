@@ -27,7 +27,7 @@ from farm.formats.selection import state_pairs
 from farm.formats.source import Options, Source
 from farm.ir import Dim, DType, Graph, Node, Pattern, Symbol, TensorType, parameter, topological_order
 from farm.ir.dim_text import dim_text
-from farm.ir.dims import Max, as_multiple, at_most, substitute, symbols_of
+from farm.ir.dims import Max, as_multiple, at_most, maximum, minimum, substitute, symbols_of
 from farm.ir.document import positional_symbols
 from farm.ir.state import Growth, State
 from farm.ops.simplify import simplify
@@ -69,7 +69,7 @@ def with_state(source: Source, options: Options) -> Source:
         graph = graph.substitute(_one_length(_find_caches(graph, pairs)))
         caches = _find_caches(graph, pairs)
     plain = [x for n, x in enumerate(graph.inputs) if n not in pairs]
-    given = set(symbols_of(dim for x in plain for dim in x.shape))
+    given = {found[0] for x in plain for dim in x.shape if (found := as_multiple(dim))}
     for i, o in pairs.items():
         _check_pair(graph.inputs[i], graph.outputs[o], source.output_names[o], given)
 
@@ -109,7 +109,8 @@ def _with_plain_lengths(graph: Graph, pairs: Mapping[int, int]) -> Graph:
 
     def solved(a: Dim, b: Dim, fixed: Collection[Symbol]) -> Graph:
         found = (x for x in solutions(a, b) if x[0] not in fixed and at_most(0, x[1]))
-        return graph.substitute(dict(sorted(found, key=lambda x: x[0] not in symbols_of([a]))[:1]))
+        best = min(found, key=lambda x: x[0] not in symbols_of([a]), default=None)
+        return _substituted(graph, *best) if best else graph
 
     for i, o in pairs.items():
         for axis in range(min(graph.inputs[i].rank, graph.outputs[o].rank)):
@@ -129,6 +130,17 @@ def _with_plain_lengths(graph: Graph, pairs: Mapping[int, int]) -> Graph:
                 if given:  # another input is as long as the difference
                     graph = solved(length - dim, symbol := Symbol(f"{name} added"), [symbol, dim])
     return graph
+
+
+def _substituted(graph: Graph, symbol: Symbol, value: Dim) -> Graph:
+    """The graph was built for the symbol's range, so each run first checks that the value lies in it."""
+    graph = graph.substitute({symbol: value})
+    allowed = maximum(value if symbol.high is None else minimum(value, symbol.high), symbol.low)
+    if allowed == value:
+        return graph
+    limits = f"{symbol.low} or more" if symbol.high is None else f"{symbol.low} to {symbol.high}"
+    check = ops.Match(allowed, f"{symbol} would be {{}}, but was compiled for {limits}")
+    return replace(graph, effects=(check(ops.dim_value(value, DType.INT64)), *graph.effects))
 
 
 def _one_length(caches: Mapping[int, Sequence[_Cache]]) -> dict[Symbol, Dim]:

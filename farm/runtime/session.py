@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any, Protocol
@@ -13,9 +12,9 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 
 from farm.errors import FarmError
-from farm.ir import Array, Symbol
+from farm.ir import Array, Dim, Symbol
 from farm.ir.dims import as_multiple, evaluate
-from farm.runtime.interface import Sizes
+from farm.runtime.interface import Interface, Port, Sizes
 from farm.runtime.memory import HostMemory, aligned
 
 if TYPE_CHECKING:
@@ -65,6 +64,7 @@ class Session:
         shapes = (x.shape for x in (*self._interface.held, *(x for x, _ in self._interface.replaced)))
         dims = dict.fromkeys(dim for shape in shapes for dim in shape)
         self._symbols = [found[0] for dim in dims if (found := as_multiple(dim))]
+        self._formulas = list(_formulas(self._interface))
         self._overwrites = None in self._interface.state.held
         self.reset()
 
@@ -82,11 +82,12 @@ class Session:
             given = interface.arrays(inputs)
             sizes = interface.sizes(given, now.sizes)
             destinations = {} if out is None else interface.destinations(out, given)
+            replaced = now.replaced or [_zeros(*ports, sizes) for ports in interface.replaced]
+            if self._formulas:
+                self._check_formulas(
+                    [*(x.shape for x in replaced), *(now.held.shapes if now.held else ())], sizes
+                )
             held, following = self._with_room(now.held, sizes), self._following(sizes)
-            replaced = now.replaced or [
-                np.zeros([evaluate(dim, sizes) for dim in port.shape], port.dtype)
-                for port, _ in interface.replaced
-            ]
             if now.held:  # so that a failed step does not keep the smaller caches as well
                 self._now = now = replace(now, held=held)
             try:
@@ -151,16 +152,13 @@ class Session:
     def __deepcopy__(self, memo: object) -> Session:
         return self.copy()
 
-    @contextmanager
-    def _alone(self) -> Iterator[None]:
-        if not self._in_use.acquire(blocking=False):
+    def _alone(self) -> threading.Lock:
+        """The lock to hold. Only a `with` on the lock itself releases it wherever an interrupt falls."""
+        if self._in_use.locked():
             raise FarmError(
                 "another thread is using this session", hint="give each thread its own, or a copy"
             )
-        try:
-            yield
-        finally:
-            self._in_use.release()
+        return self._in_use
 
     def _usable(self) -> _Snapshot:
         if self._now.is_spoilt:
@@ -172,6 +170,13 @@ class Session:
 
     def _spoil(self) -> None:
         self._now = replace(self._now, is_spoilt=True)
+
+    def _check_formulas(self, shapes: Sequence[Sequence[int]], sizes: Sizes) -> None:
+        for n, axis, port in self._formulas:
+            if n < len(shapes) and shapes[n][axis] != (needed := evaluate(port.shape[axis], sizes)):
+                dim = self._interface.describe(port).shape[axis]
+                problem = f"axis {axis} is {shapes[n][axis]}, but these inputs need {dim}, which is {needed}"
+                raise FarmError(problem, place=f'state "{port.name}"')
 
     def _following(self, sizes: Sizes) -> Sizes:
         """The sizes that the held state has after this step."""
@@ -195,7 +200,8 @@ class Session:
                     if not symbol.low <= found.setdefault(symbol, size // factor) <= symbol.bounds[1]:
                         problem = f"it has grown to {list(array.shape)}, but {self._interface.limits(symbol)}"
                         raise FarmError(problem, place=f'state "{port.name}"')
-            if [evaluate(dim, following | found) for dim in port.shape] != list(array.shape):
+            pairs = zip(port.shape, array.shape, strict=True)
+            if any(not _is_formula(dim) and evaluate(dim, following | found) != size for dim, size in pairs):
                 problem = f'its output "{output.name}" is {list(array.shape)}, which the input cannot be'
                 raise FarmError(problem, place=f'state "{port.name}"')
         return found
@@ -245,3 +251,27 @@ class Session:
         from farm.runtime.cuda.memory import DeviceMemory
 
         return DeviceMemory
+
+
+def _is_formula(dim: Dim) -> bool:
+    """Whether it is like `total - new`, so that the state's own size gives no symbol a value."""
+    return not isinstance(dim, int) and not as_multiple(dim)
+
+
+def _formulas(interface: Interface) -> Iterator[tuple[int, int, Port]]:
+    """Each such axis of the replaced and then the held state, other than the caches' capacity."""
+    ports = [
+        *((x, None) for x, _ in interface.replaced),
+        *zip(interface.held, interface.state.held, strict=True),
+    ]
+    for n, (port, grows) in enumerate(ports):
+        yield from (
+            (n, axis, port) for axis, dim in enumerate(port.shape) if axis != grows and _is_formula(dim)
+        )
+
+
+def _zeros(port: Port, output: Port, sizes: Sizes) -> Array:
+    """The first value of replaced state. An axis that grows starts empty, whatever the inputs imply."""
+    pairs = zip(port.shape, output.shape, strict=True)
+    shape = [0 if _is_formula(dim) and dim != after else max(evaluate(dim, sizes), 0) for dim, after in pairs]
+    return np.zeros(shape, port.dtype)

@@ -18,9 +18,10 @@ from tests.arm.checks import assert_minilm_matches, corpus_faults
 from tests.arm.machine import HOW_TO_GET, IS_PRESENT, arm_machine
 from tests.compiler.fences import call_fenced
 from tests.compiler.kernels import compiled, tensor
-from tests.corpus import run_bundle
+from tests.corpus import run_bundle, run_steps
 from tests.random_graphs import random_graph, static_primitives
 from tests.spread import checkable, op_names, spread
+from tests.stateful import GROUPED, Oracle
 
 ARM = TARGETS["aarch64"]
 KERNEL = Path(__file__).parents[2] / "examples/kernels/row_norms.json"
@@ -59,6 +60,16 @@ def test_convolutions_match_onnx_runtime(arm, tmp_path, groups, taps, stride):
     farm.compile(model, target="aarch64").save(tmp_path / "conv.farm")
     (want,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, inputs)
     np.testing.assert_allclose(arm(run_bundle, tmp_path / "conv.farm", inputs)["y"], want, atol=1e-4)
+
+
+def test_a_session_matches_onnx_runtime(arm, tmp_path):
+    GROUPED.compile(target="aarch64").save(tmp_path / "decoder.farm")
+    oracle = Oracle(GROUPED)
+    feeds, expected = zip(
+        *((feed := oracle.feed(n), oracle.run(feed)) for n in (11, 1, 3, 250, 1)), strict=True
+    )
+    for found, wanted in zip(arm(run_steps, tmp_path / "decoder.farm", feeds), expected, strict=True):
+        np.testing.assert_allclose(found["y"], wanted, rtol=0, atol=1e-5)
 
 
 def test_minilm_matches_onnx_runtime(arm, minilm, tmp_path):

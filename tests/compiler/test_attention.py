@@ -1,15 +1,17 @@
 """The online softmax, against attention written out in float64."""
 
 import itertools
+import re
 
 import numpy as np
 import pytest
 
 from farm import ops
-from farm.compiler import build
+from farm.compiler import build, llvm_ir
+from farm.compiler.codegen.llvm import emit_assembly
 from farm.ir import DType, Graph, Symbol, TensorType, document, parameter
 from farm.runtime.call import call_kernel
-from farm.runtime.targets import target_named
+from farm.runtime.targets import TARGETS, target_named
 from farm.workers.generate import generate
 from farm.workers.verify.verifier import verify
 
@@ -90,3 +92,17 @@ def test_it_equals_the_formula(seed, dynamic):
         np.testing.assert_allclose(result, expected, rtol=0, atol=5e-6)
     if not dynamic or seed < 2:
         assert verify(kernel, artifact, HOST) is None
+
+
+@pytest.mark.parametrize("queries", [1, 64])
+@pytest.mark.parametrize(
+    ("name", "product", "stack"), [("x86-64-v4", r"vfmadd\w+ps.*zmm", "%rsp"), ("aarch64", "fmla", r"\[sp")]
+)
+def test_other_cpus_keep_the_sums_of_both_products_in_registers(name, product, stack, queries):
+    inputs = tuple(parameter(TensorType(F32, (2, n, 64))) for n in (queries, Symbol("t"), Symbol("t")))
+    kernel, _ = generate(document.encode(Graph(inputs, (ops.attend(ops.Attention(0.2), *inputs),))))
+    assembly = emit_assembly(llvm_ir(kernel, TARGETS[name]), TARGETS[name])
+    loops = re.findall(r"^(\.LBB\w+):\n((?:\t.*\n)*?)\t(?:b\.|cbn?z|j).*\1$", assembly, re.M)
+    products = [body for _, body in loops if re.search(product, body) and not re.search("max|min", body)]
+    assert len(products) >= 2
+    assert not any(re.search(stack, body) for body in products)

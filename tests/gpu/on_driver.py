@@ -25,6 +25,7 @@ from tests.gpu import driver
 from tests.gpu.test_runtime import NEGATE, X
 from tests.models.feeds import normal
 from tests.runtime.test_profile import model
+from tests.stateful import FIXED, GROUPED, MEANS, MIXED, Oracle
 
 SM80 = TARGETS["cuda-sm80"]
 LAYER = model(
@@ -140,6 +141,30 @@ def test_threads_share_the_kernels_and_the_weights():
         for given, found in zip(inputs, pool.map(program.run, inputs), strict=True):
             np.testing.assert_allclose(found["y"], on_cpu.run(given)["y"], atol=1e-5)
     assert driver.calls["cuModuleLoadDataEx"] == len(program._bundle.code[SM80.name].kernels)
+
+
+@pytest.mark.parametrize("case", [GROUPED, MIXED, FIXED["scatter nd"]], ids=["grouped", "mixed", "fixed"])
+def test_a_session_is_stepped_copied_and_reset(case):
+    session, oracle = case.compile(target=SM80.name).session(), Oracle(case)
+    oracle.check(session, 9, 1)
+    twin, before = session.copy(), oracle.snapshot
+    oracle.check(session, 1, 120 if case is MIXED else 2, 1)
+    oracle.snapshot = before
+    oracle.check(twin, 1)
+    session.reset()
+    Oracle(case).check(session, 1)
+
+
+def test_a_cache_stays_on_the_device():
+    session, oracle = MEANS.compile(target=SM80.name).session(), Oracle(MEANS)
+    oracle.check(session, 3, 1)
+    driver.calls.clear()
+    oracle.check(session, 2)
+    copies = {name: count for name, count in driver.calls.items() if name.startswith("cuMemcpy")}
+    assert copies == {
+        "cuMemcpyHtoDAsync": 2,
+        "cuMemcpyDtoHAsync": 2,
+    }  # the inputs; the output and the statuses
 
 
 def test_a_forked_child_is_refused():

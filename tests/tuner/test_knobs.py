@@ -44,6 +44,14 @@ def attention(size):
     return Graph((q, k, v), (ops.MatMul()(ops.Softmax((2,))(scores), v),))
 
 
+def online_softmax(size):
+    queries, keys, depth = size(40), size(300), size(40)
+    q, k, v = tensor(1, 4, queries, depth), tensor(1, 2, keys, depth), tensor(1, 2, keys, depth)
+    stop = ops.reshape(ops.Iota(queries)(), (queries, 1)) * 7 + 1
+    y = ops.attend(ops.Attention(0.2), q, ops.repeat_heads(k, 4), ops.repeat_heads(v, 4), stop=stop)
+    return Graph((q, k, v), (y,))
+
+
 def sums(size):
     x = tensor(size(30), size(30), size(100))
     return Graph((x,), tuple(ops.ReduceSum((axis,), False)(x * x) for axis in range(3)))
@@ -63,7 +71,7 @@ def check_random_knobs(graph, rng):
 
 
 @pytest.mark.parametrize("seed", range(8))
-@pytest.mark.parametrize("formula", [dense, convolution, attention, sums, transpose])
+@pytest.mark.parametrize("formula", [dense, convolution, attention, online_softmax, sums, transpose])
 def test_random_knobs_are_right_on_layers_of_random_sizes(formula, seed):
     rng = random.Random(f"{formula.__name__} {seed}")
     names = iter("abc" * (seed % 2))
