@@ -38,14 +38,20 @@ def pack_matrices(graph: Graph, constants: Container[Node]) -> Graph:
 
 def _gather_from_panels(graph: Graph) -> Graph:
     """A table of embeddings that is also the last layer's matrix is stored once, in that matrix's panels."""
-    tables: dict[Node, Node] = {}
+    packed: dict[Node, Node] = {}  # each matrix, as it is read from its panels
     for node in graph.nodes:
         unpacked = node.inputs[0] if isinstance(node.op, ops.Fields) else node
         if isinstance(unpacked.op, ops.Unpack) and isinstance(unpacked.inputs[0].op, ops.Pack):
             [matrix] = unpacked.inputs[0].inputs
             matrix = matrix.inputs[0] if node is not unpacked and isinstance(matrix.op, ops.Words) else matrix
-            if matrix.op == ops.Transpose((1, 0)) and matrix.type == node.type:
-                tables[matrix.inputs[0]] = ops.swap_last_axes(node)
+            if matrix.rank == 2 and matrix.type == node.type:
+                packed[matrix] = node
+    # An exporter stores either the table or the matrix, and transposes it to get the other.
+    tables: dict[Node, Node] = {}
+    for node in (x for x in graph.nodes if x.op == ops.Transpose((1, 0))):
+        for table, matrix in ((node, node.inputs[0]), (node.inputs[0], node)):
+            if matrix in packed:
+                tables[table] = ops.swap_last_axes(packed[matrix])
 
     def rule(old: Node, node: Node) -> Node:
         is_tied = isinstance(node.op, ops.Gather) and old.inputs[0] in tables

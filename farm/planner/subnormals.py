@@ -13,12 +13,16 @@ from farm.ir import DType, Graph, Node
 SMALLEST_NORMAL = float(np.finfo(np.float32).smallest_normal)
 
 
+def _stored(x: Node) -> Node:
+    return x.inputs[0] if isinstance(x.op, ops.Transpose) else x
+
+
 def flush_subnormals(graph: Graph, constants: Container[Node]) -> Graph:
-    tables = {node.inputs[0] for node in graph.nodes if isinstance(node.op, ops.Gather)}
+    tables = {_stored(node.inputs[0]) for node in graph.nodes if isinstance(node.op, ops.Gather)}
 
     @cache
     def flushed(x: Node) -> Node:
-        if isinstance(x.op, ops.Transpose) and x.inputs[0] in tables:
+        if _stored(x) in tables:
             return x  # tied embeddings are stored once, and a lookup must give their own values
         return ops.where(ops.Abs(x) < SMALLEST_NORMAL, 0, x).named(x.name)
 

@@ -20,7 +20,8 @@ from tests.planner.interpreter import interpret, linked
 CONSTANTS = """float root = {0.6}, float three = {3.0}, float zero = {0.0}, float one = {1.0},
     float lowest = {-3.4028235e38}, int64 i0 = {0}, int64 i1 = {1}, int64[1] a0 = {0}, int64[1] a1 = {1},
     int64[1] a2 = {2}, int64[2] a12 = {1, 2}, int64[5] twice = {1, 1, 2, 1, 1}, int64[1] two = {2},
-    int64[4] four = {0, 4, -1, 8}, int64[1] all = {-1}, int64[1] eight = {8}"""
+    int64[4] four = {0, 4, -1, 8}, int64[1] all = {-1}, int64[1] eight = {8},
+    float[1] roots = {0.6}, float[1] zeros = {0.0}, float[1] lows = {-3.4028235e38}"""
 PRELUDE = """kt = Transpose<perm = [0, 1, 3, 2]>(k)
     sizes = Shape(q) length = Gather(sizes, a2) count = Squeeze(length) batch = Gather(sizes, a0)
     places = Range(i0, count, i1) rows = Unsqueeze(places, a1) causal = LessOrEqual(places, rows)
@@ -34,6 +35,9 @@ FOLDED = """flat = Concat<axis = 0>(all, length, eight) square = Concat<axis = 0
 FORMS = {
     "sdpa": """qs = Mul(q, root) ks = Mul(kt, root) x = MatMul(qs, ks) z = Add(x, hard) p = Softmax(z)
         bad = IsNaN(p) w = Where(bad, zero, p) y = MatMul(w, v)""",
+    "torchscript": """qs = Mul(q, roots) ks = Mul(kt, roots) x = MatMul(qs, ks)
+        bias = Where(seen, zeros, lows) z = Add(x, bias) p = Softmax(z)
+        bad = IsNaN(p) w = Where(bad, zeros, p) y = MatMul(w, v)""",
     "added": f"x = MatMul(q, kt) d = Div(x, three) z = Add(d, soft) {MIX}",
     "infinite": f"x = MatMul(q, kt) z = Add(hard, x) {MIX}",
     "selected": f"x = MatMul(q, kt) d = Mul(x, root) z = Where(seen, d, lowest) {MIX}",

@@ -19,7 +19,7 @@ from farm.formats import Options, read
 from farm.runtime.bundle import Bundle
 from farm.runtime.session import Session
 from tests.formats.evaluation import run_onnx_runtime
-from tests.formats.single_ops import given, integers, model_of, scales
+from tests.formats.single_ops import floats, given, integers, model_of, scales
 from tests.stateful import (
     CONCAT,
     FIXED,
@@ -266,11 +266,21 @@ def test_a_fixed_cache_whose_size_is_a_formula_is_checked_at_each_step():
         session.run({"ids": ones(8, 1)})
 
 
-def test_tied_embeddings_are_stored_once():
-    weights = program_of("grouped")._bundle.weights
-    table = next(x for x in GROUPED.model.graph.initializer if x.name == "table")
-    marker = np.frombuffer(table.raw_data, np.float32)[37]
-    assert sum(np.count_nonzero(x == marker) for x in weights) == 1
+@pytest.mark.parametrize(("stored", "derived"), [("table", "matrix"), ("matrix", "table")])
+def test_tied_embeddings_are_stored_once(stored, derived):
+    nodes = [
+        helper.make_node("Transpose", [stored], [derived]),
+        helper.make_node("Gather", ["table", "ids"], ["x"]),
+        helper.make_node("MatMul", ["x", "matrix"], ["y"]),
+    ]
+    table, ids = floats(200, 24) / 4, given(integers, "b", "s", low=-200, high=200, dtype=np.int64)
+    table[:, 0] = 1e-40  # a lookup keeps even a subnormal number
+    model, feed = model_of(nodes, {"ids": ids, stored: table if stored == "table" else table.T}, ["x", "y"])
+    program = farm.compile(model)
+    results = program.run(feed)
+    np.testing.assert_array_equal(results["x"], table[feed["ids"]])
+    np.testing.assert_allclose(results["y"], table[feed["ids"]] @ table.T, 0, 1e-5)
+    assert sum(x.nbytes for x in program._bundle.weights) < 2 * table.nbytes
 
 
 def test_tied_embeddings_of_four_bits_are_stored_once():

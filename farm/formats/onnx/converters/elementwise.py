@@ -6,9 +6,11 @@ import math
 from collections.abc import Callable
 from functools import reduce
 
+import numpy as np
+
 from farm import ops
 from farm.errors import FarmError
-from farm.formats.constraints import broadcastable
+from farm.formats.constraints import broadcastable, common_shape
 from farm.formats.converters import Converters
 from farm.formats.onnx.call import Call, Table
 from farm.formats.onnx.converters.quantisation import factor_of
@@ -122,7 +124,17 @@ def mod(call: Call, a: Node, b: Node) -> Node:
 
 @CONVERTERS.add("Where")
 def where(call: Call, condition: Node, a: Node, b: Node) -> Node:
-    return ops.Select()(*broadcastable(condition, a, b))
+    shape = common_shape(condition.shape, a.shape, b.shape)
+    return ops.broadcast(ops.Select()(condition, _as_fill(call, a), _as_fill(call, b)), shape)
+
+
+def _as_fill(call: Call, x: Node) -> Node:
+    """TorchScript writes a mask's 0 and minus infinity as vectors of one. As weights, they would hide it."""
+    if x.dtype.is_float and x.type.size == 1 and x in call.builder.weights:
+        value = float(call.builder.weights[x]().item())
+        if value == 0 or value <= float(np.finfo(np.float32).min):
+            return ops.like(value, x)
+    return x
 
 
 @CONVERTERS.add("Clip")
