@@ -110,7 +110,7 @@ def decoder(state, path, threads):
 
 
 def voice():
-    """A buzz with a vowel's resonances, which wavers and comes in syllables, in frames of 64 + 512 samples."""
+    """A wavering buzz with a vowel's resonances, in syllables. The frames are of 64 + 512 samples."""
     time = np.arange(64 + 512 * STEPS) / 16000
     phase, pitches = 2 * np.pi * 130 * time + 12 * np.sin(2 * np.pi * 2 * time), 130 * np.arange(1, 25)
     gains = sum(1 / (1 + ((pitches - peak) / 120) ** 2) for peak in (700, 1200, 2600))
