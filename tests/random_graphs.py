@@ -304,7 +304,7 @@ class _Builder:
         rows = self.operand(x.dtype, (*x.shape[:axis], count, *x.shape[axis + 1 :]))
         places = self.rng.integers(0, self.static(x.shape)[axis] + 1, self.static(x.shape[:axis]))
         starts = self.parameter(DType.INT64, x.shape[:axis], array=np.asarray(places))
-        return ops.Append(axis, x.shape[axis] + count)(x, rows, starts)
+        return ops.Append(axis, x.shape[axis] + count)(x, rows, starts, starts + count)
 
     def pack(self, x):
         panels = ops.Pack(self.random.choice((2, ops.PANEL)))(x)

@@ -44,7 +44,7 @@ def compile(
     `target` may be several, for a program that will be saved and run on other machines.
     `outputs` chooses among the outputs. What they do not need is neither built nor run.
     `state` pairs inputs with the outputs that are their next values, for `Program.session`.
-    In both, `*` matches any text.
+    In a pair's two names, `*` matches any text.
     `cache_dtype` may be "float16", to halve the memory and the traffic of the caches that grow.
     `exact` turns off each rewrite that changes a result by more than the order of sums does.
     `verify` checks each kernel that has no verdict yet against the NumPy reference.

@@ -67,6 +67,8 @@ def with_state(source: Source, options: Options) -> Source:
     if pairs:
         graph = simplify(_with_plain_lengths(simplify(graph), pairs))
         graph = graph.substitute(_one_length(_find_caches(graph, pairs)))
+        source, pairs = _with_counts(replace(source, graph=graph), pairs)
+        graph = source.graph
         caches = _find_caches(graph, pairs)
     plain = [x for n, x in enumerate(graph.inputs) if n not in pairs]
     given = {found[0] for x in plain for dim in x.shape if (found := as_multiple(dim))}
@@ -141,6 +143,34 @@ def _substituted(graph: Graph, symbol: Symbol, value: Dim) -> Graph:
     limits = f"{symbol.low} or more" if symbol.high is None else f"{symbol.low} to {symbol.high}"
     check = ops.Match(allowed, f"{symbol} would be {{}}, but was compiled for {limits}")
     return replace(graph, effects=(check(ops.dim_value(value, DType.INT64)), *graph.effects))
+
+
+def _with_counts(source: Source, pairs: Mapping[int, int]) -> tuple[Source, dict[int, int]]:
+    """Add a check that each sequence goes on where it ended, so that a wrong mask overwrites no rows.
+
+    One more cache holds, for each position, how many tokens up to there are not padding. So the check still
+    holds when a session is cut back.
+    """
+    graph, names, pairs = source.graph, source.output_names, dict(pairs)
+    growing = (x for found in _find_caches(graph, pairs).values() for x in found if x.growth)
+    appends = {x.update.inputs[2:]: x for x in growing if isinstance(x.update.op, ops.Append)}
+    for (starts, ends), cache in appends.items():
+        (length, added), axis = cache.growth or (0, 0), starts.rank
+        counts = parameter(TensorType(DType.INT64, (*starts.shape, length)), "counts of tokens")
+        first, last = (ops.reshape(x, (*x.shape, 1)) for x in (starts, ends))
+        following = ops.Concat(axis)(counts, ops.Minimum(first + ops.Iota(added)() + 1, last))
+        latest = ops.cut(ops.pad(counts, (*[0] * axis, 1), [0] * (axis + 1)), {axis: (length, 1, 1)})
+        wrong = ops.ReduceSum(tuple(range(axis + 1)), False)(ops.cast(~ops.Equal(latest, first), DType.INT64))
+        problem = (
+            'the mask or "seqlens_k" disagrees with the session for {} of the sequences: '
+            "it must count the tokens that each has had, and the new ones"
+        )
+        effects = (*graph.effects, ops.Match(0, problem)(wrong, name=cache.update.name))
+        pairs[len(graph.inputs)], names = len(graph.outputs), (*names, counts.name)
+        graph = replace(
+            graph, inputs=(*graph.inputs, counts), outputs=(*graph.outputs, following), effects=effects
+        )
+    return replace(source, graph=graph, output_names=names), pairs
 
 
 def _one_length(caches: Mapping[int, Sequence[_Cache]]) -> dict[Symbol, Dim]:

@@ -50,14 +50,16 @@ class Append(Op, pattern=Pattern.OPAQUE):
     """Along `axis`: `past` up to `starts`, then `rows`, and then zeros up to `length`.
 
     So each sequence of a batch may have a length of its own. In a session, what follows the rows is not
-    cleared.
+    cleared, and the next run must start at these `ends`, after which any rows are padding.
     """
 
     axis: int
     length: Dim
 
-    def infer(self, past: TensorType, rows: TensorType, starts: TensorType) -> TensorType:
+    def infer(self, past: TensorType, rows: TensorType, starts: TensorType, ends: TensorType) -> TensorType:
         _check_update(self.axis, past, rows, starts)
+        if ends != starts:
+            raise FarmError(f"the starts and the ends differ, {starts} and {ends}")
         if not at_most(past.shape[self.axis], self.length):
             raise FarmError(f"a length of {self.length} may not hold the past, {past}")
         return past.with_shape((*past.shape[: self.axis], self.length, *past.shape[self.axis + 1 :]))

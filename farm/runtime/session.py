@@ -100,7 +100,7 @@ class Session:
                     self._spoil if self._overwrites else None,
                 )
             except FarmError as error:
-                if interface.growth and not error.hint:
+                if interface.growth and not error.hint and (error.place or "").startswith("node"):
                     length = interface.growth[0]
                     error.details += [
                         f"this step takes the session from {sizes[length]} to {following[length]} tokens"

@@ -384,6 +384,8 @@ def test_a_mask_that_counts_too_few_tokens_does_not_overwrite_the_cache():
     twin, feed = session.copy(), oracle.feed(2)
     with pytest.raises(farm.FarmError, match=r"the mask or \"seqlens_k\" disagrees with the length"):
         session.run(feed | {"mask": np.int64([[0, 0, 0, 0, 0, 0, 1]])})
+    with pytest.raises(farm.FarmError, match=r"the mask or \"seqlens_k\" disagrees with the session"):
+        session.run(feed | {"mask": np.int64([[0, 0, 0, 1, 1, 1, 1]])})
     np.testing.assert_array_equal(session.run(feed)["y"], twin.run(feed)["y"])
 
 

@@ -11,7 +11,7 @@ expander(ops.Winograd)(ops.convolve_by_tiles)
 
 
 @expander(ops.Append, widen=False)
-def append(op: ops.Append, past: Node, rows: Node, starts: Node) -> Node:
+def append(op: ops.Append, past: Node, rows: Node, starts: Node, ends: Node) -> Node:
     spare = [op.length - dim if n == op.axis else 0 for n, dim in enumerate(past.shape)]
     padded = ops.pad(past, [0] * past.rank, spare)
     limits = ops.reshape(starts, (*starts.shape, *[1] * (past.rank - op.axis)))

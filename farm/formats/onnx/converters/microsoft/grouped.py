@@ -77,7 +77,9 @@ def group_query_attention(
             rotate(x, positions or places, cos, sin, 2 * cos.shape[-1], is_interleaved=is_interleaved)
             for x in (queries, keys)
         )
-    present = [_appended(past, x, starts, total) for past, x in ((past_keys, keys), (past_values, values))]
+    present = [
+        _appended(past, x, starts, lengths, total) for past, x in ((past_keys, keys), (past_values, values))
+    ]
 
     stop = ops.reshape(ops.Minimum(places + 1, ops.reshape(lengths, (batch, 1))), (batch, 1, length, 1))
     window = call.integer("local_window_size", -1)
@@ -168,5 +170,6 @@ def _past(past: Node | None, rows: Node) -> Node:
     return past or part(rows, 2, 0, 0)
 
 
-def _appended(past: Node, rows: Node, starts: Node, total: Dim) -> Node:
-    return ops.Append(2, maximum(past.shape[2], total))(past, rows, ops.reshape(starts, (*starts.shape, 1)))
+def _appended(past: Node, rows: Node, starts: Node, ends: Node, total: Dim) -> Node:
+    by_head = (ops.reshape(x, (*x.shape, 1)) for x in (starts, ends))
+    return ops.Append(2, maximum(past.shape[2], total))(past, rows, *by_head)
