@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable
 from functools import reduce
 
+import numpy as np
+
 from farm import ops
 from farm.errors import FarmError
 from farm.formats.converters import Converters
@@ -14,7 +16,7 @@ from farm.formats.onnx.converters.quantisation import factor_of
 from farm.formats.onnx.converters.reductions import log_sum_exp
 from farm.formats.onnx.narrow import bits_of, refuse_narrow
 from farm.formats.onnx.tensors import dtype_of
-from farm.ir import DType, Node
+from farm.ir import DType, Node, broadcast_shapes
 
 CONVERTERS: Table = Converters()
 
@@ -122,7 +124,18 @@ def mod(call: Call, a: Node, b: Node) -> Node:
 
 @CONVERTERS.add("Where")
 def where(call: Call, condition: Node, a: Node, b: Node) -> Node:
-    return ops.Select()(*call.broadcast(condition, a, b))
+    condition, a, b = call.broadcast(condition, a, b)
+    shape = broadcast_shapes(condition.shape, a.shape, b.shape)
+    return ops.broadcast(ops.Select()(condition, _as_fill(call, a), _as_fill(call, b)), shape)
+
+
+def _as_fill(call: Call, x: Node) -> Node:
+    """TorchScript writes a mask's 0 and minus infinity as vectors of one. As weights, they would hide it."""
+    if x.dtype.is_float and x.type.size == 1 and x in call.builder.weights:
+        value = float(call.builder.weights[x]().item())
+        if value == 0 or value <= float(np.finfo(np.float32).min):
+            return ops.like(value, x)
+    return x
 
 
 @CONVERTERS.add("Clip")
