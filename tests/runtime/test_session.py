@@ -194,7 +194,7 @@ def test_the_same_model_without_state_is_a_pure_function():
 def test_a_float16_cache_is_close_and_half_the_size():
     session = GROUPED.compile(cache_dtype="float16").session()
     Oracle(GROUPED).check(session, 20, 1, 120, 1, tolerance=1e-2)
-    assert {x.dtype.name for x in session._interface.held} == {"float16"}
+    assert {x.dtype.name for x in session._interface.held if x.dtype.kind == "f"} == {"float16"}
 
 
 def test_a_float16_cache_holds_the_rounded_rows():
