@@ -313,6 +313,7 @@ def run(
         Path | None, typer.Option("-o", "--output", metavar="OUT.npz", help="Write the outputs here.")
     ] = None,
     profile: Annotated[bool, typer.Option("--profile", help="Run it again, and time each kernel.")] = False,
+    seed: Annotated[int | None, typer.Option("--seed", metavar="N", help="Seed the random ops.")] = None,
 ) -> None:
     """Run a program once, and list its outputs."""
     from farm.cli.options import parse_options
@@ -325,6 +326,7 @@ def run(
         output,
         profile,
         options=parse_options(exact, outputs, state, cache_dtype),
+        seed=seed,
     )
 
 

@@ -33,10 +33,11 @@ def run(
     profile: bool,
     *,
     options: Options,
+    seed: int | None = None,
 ) -> None:
     spare_inputs(output, subject, *(option.partition("=")[2] for option in inputs))
     arrays = _read_arrays(inputs)
-    program = _program(subject, dims, options)
+    program = _program(subject, dims, options, seed)
     with located(source=str(subject)):
         kernels = TimedProgram(program).profile(arrays) if profile else []
         results = program.session().run(arrays)
@@ -62,13 +63,13 @@ def _show_profile(kernels: Sequence[KernelProfile]) -> None:
     show_table([["kernel", "calls", "ms", "share", "GFLOP/s", "GB/s", "nodes"], *map(row, [*kernels, whole])])
 
 
-def _program(path: Path, dims: Sequence[str], options: Options) -> farm.Program:
+def _program(path: Path, dims: Sequence[str], options: Options, seed: int | None) -> farm.Program:
     if is_bundle(path):
         if dims:
             raise UsageError("a bundle's dimensions were chosen when it was built: leave out --dim")
         if flag := first_flag(options):
             raise UsageError(f"a bundle's options were chosen when it was built: leave out {flag}")
-        return farm.load(path)
+        return farm.load(path, seed=seed)
     choices = parse_dims(dims)
     if any(len(sizes) > 1 for sizes in choices.values()):
         raise UsageError("farm run takes one size or range for each --dim")
@@ -79,6 +80,7 @@ def _program(path: Path, dims: Sequence[str], options: Options) -> farm.Program:
         state=dict(options.state),
         cache_dtype=options.cache_dtype,
         exact=options.exact,
+        seed=seed,
     )
 
 

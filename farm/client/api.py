@@ -18,6 +18,7 @@ from farm.ir import DType
 from farm.protocol.messages import Farm
 from farm.runtime.bundle import Bundle
 from farm.runtime.program import Program
+from farm.runtime.seeds import checked_seed
 from farm.runtime.targets import target_named
 from farm.runtime.threads import thread_count
 
@@ -36,6 +37,7 @@ def compile(
     exact: bool = False,
     verify: bool = False,
     threads: int | None = None,
+    seed: int | None = None,
     local_fallback: bool = False,
 ) -> Program:
     """Compile an ONNX model or an AKG kernel, building only the kernels that the farm lacks.
@@ -48,9 +50,11 @@ def compile(
     `cache_dtype` may be "float16", to halve the memory and the traffic of the caches that grow.
     `exact` turns off each rewrite that changes a result by more than the order of sums does.
     `verify` checks each kernel that has no verdict yet against the NumPy reference.
+    `seed` makes the random ops give the same sequence of runs each time. A saved bundle does not keep it.
     `local_fallback` builds on this machine if the farm at FARM_URL is out of reach.
     """
     targets, threads, dims = target_names(target), thread_count(threads), _checked_dims(dims)
+    seed = checked_seed(seed)
     variant = Variant.read(_checked_input(input), dims, checked_options(exact, outputs, state, cache_dtype))
     if variant.error:
         raise variant.error
@@ -69,7 +73,7 @@ def compile(
         [compiled] = submission.match([variant], targets, report)
         return compiled.bundle(submission.collect(farm, batch, report, [compiled]))
 
-    return Program(on_farm(build, local_fallback=local_fallback), threads)
+    return Program(on_farm(build, local_fallback=local_fallback), threads, seed)
 
 
 def target_names(targets: str | Sequence[str]) -> list[str]:

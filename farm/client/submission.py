@@ -90,7 +90,7 @@ class Compiled:
                 self.variant.source = None
             targets = [*self.outcomes, *sorted({target for _, target in self._cpu_variants()})]
             signature = self.variant.signature
-            requires = ("state",) if signature.state else ()
+            requires = ("state",) * bool(signature.state) + ("random",) * signature.is_random
             return Bundle(signature, plan, weights, {x: code(plan.main, x) for x in targets}, requires)
 
 

@@ -13,6 +13,7 @@ from farm.errors import FarmError
 from farm.formats.constraints import solve_shapes
 from farm.formats.folding import ConstantFolder, DependsOnInput, Loader
 from farm.formats.input_dims import InputDims
+from farm.formats.random_keys import RandomKeys
 from farm.formats.run_time_sizes import RunTimeSizes, solve_run_time_sizes
 from farm.formats.source import Source
 from farm.ir import Dim, Graph, Node, Parameter, Shape, TensorType, parameter, topological_order
@@ -26,6 +27,7 @@ class Builder:
         self.sizes = sizes
         self.weights: dict[Node, Loader] = {}
         self.folder = ConstantFolder(self.weights)
+        self.keys = RandomKeys(self.as_weight)
         self._scalar_weights: dict[Node, Node] = {}
         self._outside: ChainMap[Node, None] = ChainMap()  # what bodies capture, with a map for each open body
 
@@ -108,6 +110,7 @@ def build_source(convert: Convert, dims: InputDims, output_names: Iterable[str])
         builder = Builder(sizes)
         inputs, outputs = map(tuple, convert(builder, shapes))
         effects = tuple(sizes.effects)
+        inputs += builder.keys.inputs_for(effects + outputs)
         weights = tuple(x for x in topological_order(effects + outputs) if x in builder.weights)
         return Graph(inputs, outputs, weights, effects=effects), [builder.weights[x] for x in weights]
 

@@ -83,6 +83,7 @@ def loop(
     """
     sizes, zero = builder.sizes, ops.constant(0, DType.INT64)
     before = len(sizes.order)
+    step = builder.keys.in_loop(name, step)
     count, state, result, effects = _convert_body(builder, name, step, initial, outer)
 
     def flag(condition: Node, count: Node) -> Node:

@@ -1,12 +1,16 @@
 """How a graph's last inputs and outputs carry state from one run to the next.
 
-The inputs are, in order: the user's, the `replaced` state, the `held` state, and with any `growth` one more.
+The inputs are, in order: the user's, with random ops `RANDOM_KEY`, the `replaced` state, the `held` state,
+and with any `growth` one more.
 The outputs are the user's, and then the next value of each state tensor in the same order.
 """
 
 from __future__ import annotations
 
 import msgspec
+
+# The reserved name of the input that holds a seed and the run's number, as a uint64[2].
+RANDOM_KEY = "<random key>"
 
 
 class Growth(msgspec.Struct, frozen=True):

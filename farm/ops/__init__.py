@@ -13,6 +13,7 @@ from farm.ops.indexing import *
 from farm.ops.layouts import *
 from farm.ops.leaves import *
 from farm.ops.movement import *
+from farm.ops.noise import *
 from farm.ops.quantised import *
 from farm.ops.reductions import *
 from farm.ops.reference import *

@@ -192,7 +192,9 @@ def _decode(file: Array) -> Bundle:
 
 
 # A reader takes the whole file.
-FORMAT: Format[Callable[[Array], Bundle]] = Format("bundle format", {1: _decode, 2: _decode}, {"state": 2})
+FORMAT: Format[Callable[[Array], Bundle]] = Format(
+    "bundle format", {1: _decode, 2: _decode}, {"state": 2, "random": 2}
+)
 
 
 def _up_to(file: Array, end: int) -> memoryview:

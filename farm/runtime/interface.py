@@ -59,7 +59,7 @@ class Interface:
         self.state = state = signature.state or State(0, ())
         count = len(state.held) + state.replaced
         first, last = len(inputs) - count - bool(state.growth), len(outputs) - count
-        self.inputs, self.outputs = inputs[:first], outputs[:last]
+        self.inputs, self.outputs = inputs[: first - signature.is_random], outputs[:last]
         # Each state tensor that a run replaces, as an input and as an output; and those updated in place.
         self.replaced = list(zip(inputs[first:], outputs[last : last + state.replaced], strict=False))
         self.held = inputs[first + state.replaced : first + count]

@@ -9,7 +9,7 @@ from typing import ClassVar, Literal, TypeAlias
 import msgspec
 
 from farm.ir import DType
-from farm.ir.state import State
+from farm.ir.state import RANDOM_KEY, State
 from farm.versions import Format, read_json
 
 # A number, or an expression over `s0`, `s1`...: the symbols of the graph's document, in order.
@@ -160,3 +160,7 @@ class Signature(msgspec.Struct, frozen=True):
     complex_names: tuple[str, ...] = ()  # complex64 to the user, and pairs of float32 in the plan
     unused_inputs: tuple[str, ...] | msgspec.UnsetType = msgspec.UNSET  # a caller may still pass these
     state: State | msgspec.UnsetType = msgspec.UNSET
+
+    @property
+    def is_random(self) -> bool:
+        return RANDOM_KEY in self.inputs

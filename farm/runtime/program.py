@@ -20,6 +20,7 @@ from farm.runtime.executable import Executable, Workspace
 from farm.runtime.interface import Interface, Port, Sizes, TensorInfo
 from farm.runtime.memory import Recycler, address, aligned, allocate, on_huge_pages
 from farm.runtime.plan import Plan, Space
+from farm.runtime.seeds import RunKeys
 from farm.runtime.targets import TARGETS, VARIANTS, Target, baseline_of, best_target, target_named
 from farm.runtime.threads import thread_count
 
@@ -36,8 +37,9 @@ class Program:
 
     _clock: int | None = None  # what times each launch, in a profile
 
-    def __init__(self, bundle: Bundle, threads: int | None = None) -> None:
+    def __init__(self, bundle: Bundle, threads: int | None = None, seed: int | None = None) -> None:
         self._bundle = bundle
+        self._keys, self._is_random = RunKeys(seed), bundle.signature.is_random
         self._threads = thread_count(threads)
         self._interface = Interface(bundle.plan, bundle.signature)
         self._results = [*self._interface.outputs, *(port for _, port in self._interface.replaced)]
@@ -97,6 +99,8 @@ class Program:
         """
         interface, ports = self._interface, self._results
         staged = interface.staged(given)
+        if self._is_random:
+            staged.append(self._keys.draw())
         workspace, recyclers = self._take_workspace()
         aliases, cells = interface.aliases, interface.cells
 
@@ -156,7 +160,7 @@ class Program:
 
         bundle = self._bundle
         kernels = bundle.code[self._target.name].kernels
-        first = len(self._interface.inputs) + len(self._interface.replaced)
+        first = len(self._interface.inputs) + self._is_random + len(self._interface.replaced)
         resident = range(first, len(bundle.plan.inputs))
         return GpuExecutable(bundle.plan, kernels, bundle.weights, self._interface.symbols, resident)
 
@@ -226,18 +230,25 @@ def _new_output(port: Port, sizes: Sizes, recycler: Recycler, destination: Array
         raise FarmError(f"its shape would be {shape}: {error}", place=f'output "{port.name}"') from None
 
 
-def load(path: str | os.PathLike[str], threads: int | None = None, *, target: str | None = None) -> Program:
+def load(
+    path: str | os.PathLike[str],
+    threads: int | None = None,
+    *,
+    target: str | None = None,
+    seed: int | None = None,
+) -> Program:
     """Load a bundle, to run with `target`, or else with the best of its targets that this machine supports.
 
     A named target runs as it is, without its variants.
     `threads` defaults to FARM_THREADS, and then to the CPUs that this process may use.
+    `seed` makes the random ops give the same sequence of runs each time.
     """
     bundle = Bundle.read(path)
     with located(source=os.fspath(path)):
         chosen = _choose_target(bundle.code) if target is None else _named_target(target, bundle.code)
     if bundle.signature.state and not chosen.is_gpu:  # each step streams all of the weights
         bundle = replace(bundle, weights=on_huge_pages(bundle.weights))
-    program = Program(bundle, threads)
+    program = Program(bundle, threads, seed)
     program._target = chosen
     return program
 

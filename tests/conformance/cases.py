@@ -2,6 +2,7 @@
 
 import fcntl
 import pickle
+import re
 import traceback
 import warnings
 from contextlib import contextmanager
@@ -22,6 +23,8 @@ from farm.onnx_backend import _specialise
 from tests.formats import evaluation
 
 PASSING = Path(__file__).with_name("passing.txt")
+# These expect the numbers that NumPy's generator draws, which ONNX does not specify.
+NUMPY_STREAM = re.compile("test_bernoulli|test_training_dropout(?!_zero_ratio)")
 
 
 class Case(NamedTuple):
@@ -43,7 +46,7 @@ def load():
             partial = path.with_suffix(".partial")
             partial.write_bytes(pickle.dumps(_generate()))
             partial.rename(path)
-    return pickle.loads(path.read_bytes())
+    return {name: x for name, x in pickle.loads(path.read_bytes()).items() if not NUMPY_STREAM.match(name)}
 
 
 def _generate():

@@ -11,6 +11,10 @@ PAGE = Path(__file__).parents[2] / "docs" / "reference" / "onnx.md"
 HEADER = "| At opset "
 
 
+def _of_domain(prefix):
+    return {op.removeprefix(prefix) for op in CONVERTERS if op.startswith(prefix)}
+
+
 def current_page():
     opset = defs.onnx_opset_version()
     standard = {x.name for x in defs.get_all_schemas() if not x.domain and not x.deprecated}
@@ -18,7 +22,8 @@ def current_page():
     direct = set(CONVERTERS) & official
     inlined = {op for op in standard - direct if defining_schema(op, opset)}
     groups = {"Read directly": direct, "Inlined": inlined, "Refused": standard - direct - inlined}
-    groups["ONNX Runtime's own"] = {op.removeprefix("com.microsoft.") for op in set(CONVERTERS) - official}
+    groups["ONNX Runtime's own"] = _of_domain("com.microsoft.")
+    groups["Of `ai.onnx.ml`"] = _of_domain("ai.onnx.ml.")
     rows = [f"| {how} ({len(ops)}) | {', '.join(sorted(ops))} |\n" for how, ops in groups.items()]
     return "".join([PAGE.read_text().partition(HEADER)[0], f"{HEADER}{opset} | Ops |\n|---|---|\n", *rows])
 

@@ -37,5 +37,5 @@ def test_misuse_is_refused():
         onnx_backend.run_model(model(SUM), [X])
     with pytest.raises(FarmError, match='input "axes": it is missing'):
         onnx_backend.run_model(model(SUM), {"x": X})
-    with pytest.raises(FarmError, match="unsupported op: RandomNormalLike"):
-        onnx_backend.prepare(model("(float[2] x) => (float[2] y) { y = RandomNormalLike(x) }"))
+    with pytest.raises(FarmError, match="unsupported op: ImageDecoder"):
+        onnx_backend.prepare(model("(float[2] x) => (float[2] y) { y = ImageDecoder(x) }"))

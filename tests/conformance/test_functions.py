@@ -55,16 +55,16 @@ def test_everything_unsupported_is_in_one_message():
     error = refusal(
         with_functions(
             """(float[2] x, bool c, string[2] words, seq(float[2]) list) => (float[2] y) {
-                coin = Bernoulli(x)  other = elsewhere.Op(x)  called = my.F(x)
+                parts = StringSplit(x)  other = elsewhere.Op(x)  called = my.F(x)
                 y = If(c) <
-                    then_branch = g () => (float[2] t) { t = RandomUniformLike(x) },
+                    then_branch = g () => (float[2] t) { t = ImageDecoder(x) },
                     else_branch = h () => (float[2] e) { e = SequenceAt(list, x) } > }""",
-            "F(a) => (b) { b = Multinomial(a) }",
+            "F(a) => (b) { b = RegexFullMatch(a) }",
             "NeverCalled(a) => (b) { b = Nonsense(a) }",
         )
     )
     named = {detail.partition(":")[0] for detail in error.details} - {"If"}
-    expected = "Bernoulli elsewhere.Op Multinomial RandomUniformLike SequenceAt string sequence"
+    expected = "StringSplit elsewhere.Op RegexFullMatch ImageDecoder SequenceAt string sequence"
     assert named == set(expected.split())
     assert all(name in error.message for name in named)
 

@@ -167,6 +167,37 @@ def test_external_data_must_be_whole_and_in_the_folder(tmp_path):
         assert "outside the model's folder" in refusal(path).message
 
 
+@pytest.mark.parametrize("model_store", ["blobs/3f", "models--a/blobs"])
+def test_links_into_a_hub_cache_are_followed(tmp_path, model_store):
+    saved, snapshot = save_external(tmp_path / "saved").parent, tmp_path / "hub/models--a/snapshots/b"
+    snapshot.mkdir(parents=True)
+    for name, store in (("model.onnx", model_store), ("data", "blobs/a0")):
+        (tmp_path / "hub" / store).mkdir(parents=True)
+        (snapshot / name).symlink_to((saved / name).rename(tmp_path / "hub" / store / f"{name}.blob"))
+    assert_matches_onnx_runtime(read(snapshot / "model.onnx", {}), dense(), random_inputs(dense(), n=3))
+    (snapshot / "data").unlink()
+    (snapshot / "data").symlink_to((tmp_path / "hub/blobs/a0/data.blob").rename(saved / "data"))
+    assert "outside the model's folder" in refusal(snapshot / "model.onnx").message
+
+
+@pytest.mark.parametrize("size", [0, 3])
+def test_an_external_length_of_zero_means_the_whole_tensor(tmp_path, size):
+    proto, values = model("() => (float[] y) { y = Neg(w) }"), np.arange(size, dtype=np.float32)
+    weight = proto.graph.initializer.add(name="w", data_type=1, dims=[size], data_location=1)
+    for key, value in (("location", "data"), ("length", "0")):
+        weight.external_data.add(key=key, value=value)
+    (tmp_path / "data").write_bytes(values.tobytes())
+    (tmp_path / "model.onnx").write_bytes(proto.SerializeToString())
+    np.testing.assert_array_equal(run(read(tmp_path / "model.onnx", {}), {})["y"], -values, strict=True)
+
+
+@pytest.mark.parametrize("data", [{"raw_data": b"\xc0\xbf"}, {"int32_data": [0xBFC0]}])
+def test_a_bfloat16_scalar_is_a_number(data):
+    proto = model("() => (float[] y) { y = Cast<to=1>(w) }")
+    proto.graph.initializer.add(name="w", data_type=onnx.TensorProto.BFLOAT16, **data)
+    assert run(read(proto, {}), {})["y"] == -1.5
+
+
 def test_every_unknown_op_is_listed_at_once():
     error = refusal(model("(float[2] x) => (float[] y) { [p] a = Foo(x) [q] b = my.Add(a) y = Foo(b) }"))
     assert (error.message, error.details) == (

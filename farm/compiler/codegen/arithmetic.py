@@ -62,6 +62,12 @@ def _integer_power(base: Value, exponent: Value) -> Value:
     return ((exponent < 0) & _absolute(base).differs(1)).select(0, loop.carried[0])
 
 
+def _threefry(key: Value, counter: Value) -> Value:
+    words = [(x >> shift).convert("trunc", DType.UINT32) for x in (key, counter) for shift in (0, 32)]
+    low, high = (word.convert("zext", DType.UINT64) for word in ops.threefry_rounds(*words))
+    return high << 32 | low
+
+
 def _constant_power(x: Value, exponent: float) -> Value | None:
     if exponent in range(1, MAX_MULTIPLIED_POWER + 1):
         return math.prod([x] * (int(exponent) - 1), start=x)
@@ -100,6 +106,7 @@ _RULES: dict[Op, Callable[..., Value]] = {
 _INTEGER_RULES: dict[Op, Callable[..., Value]] = {
     ops.Rem: lambda a, b: b.equals(0).select(0, a - _divide(a, b) * b),
     ops.Pow: _integer_power,
+    ops.Threefry(): _threefry,
     ops.ShiftLeft: lambda x, n: _shifted(operator.lshift, x, n, 0),
     ops.ShiftRight: lambda x, n: _shifted(operator.rshift, x, n, x >> (x.dtype.size * 8 - 1) >> 1),
 }

@@ -18,6 +18,7 @@ from onnx import (
 from onnx.shape_inference import InferenceError
 
 from farm.errors import FarmError
+from farm.formats.onnx.legacy import MODERN_OPSET
 from farm.formats.onnx.nodes import subgraphs
 from farm.formats.onnx.tensors import code_of
 from farm.ir import Node
@@ -37,13 +38,12 @@ class LocalFunctions:
 def defining_schema(op: str, opset: int) -> Any:
     """The schema of a standard op that the onnx package has a body for, and otherwise None."""
     try:
-        schema: Any = defs.get_schema(op, opset)
+        schema: Any = defs.get_schema(op, max(opset, MODERN_OPSET))
     except (defs.SchemaError, TypeError):  # protobuf gives bytes for what is not UTF-8
         return None
-    is_random = any(name == "seed" for name in schema.attributes)
     takes_sequences = any(all(x.startswith("seq") for x in input.types) for input in schema.inputs)
     has_body = schema.has_function or schema.has_context_dependent_function
-    return schema if has_body and not is_random and not takes_sequences else None
+    return schema if has_body and not takes_sequences else None
 
 
 def standard_body(node: NodeProto, opset: int, operands: Sequence[Node | None]) -> FunctionProto:

@@ -13,6 +13,7 @@ from farm.formats.folding import check_formulas
 from farm.formats.onnx.call import Attempt, Call
 from farm.formats.onnx.converters import CONVERTERS
 from farm.formats.onnx.functions import LocalFunctions, bound_nodes, defining_schema, standard_body
+from farm.formats.onnx.legacy import modernised
 from farm.formats.onnx.nodes import name_of, op_of, opset_of, reads
 from farm.formats.onnx.support import MAX_DEPTH
 from farm.formats.ordering import in_order
@@ -127,6 +128,7 @@ class GraphImporter:
     def _results(self, node: NodeProto, operands: Sequence[Node | None]) -> Sequence[Node | None]:
         if function := self.functions.called_by(node):
             return self.inline_function(function, node, operands)
+        node, operands = modernised(node, operands, self.opset)
         op, name = op_of(node), self.caller or name_of(node)
 
         def as_defined() -> Sequence[Node | None]:

@@ -25,7 +25,7 @@ from farm.formats.source import Dims, Options, Source
 from farm.ir import Node, Shape, TensorType, parameter
 from farm.ir.types import Unequal
 
-OLDEST_OPSET = 7  # before it, broadcasting followed other rules
+OLDEST_OPSET = 1
 
 
 def read_model(input: Path | ModelProto, dims: Dims, options: Options) -> Source:

@@ -13,6 +13,7 @@ from farm.formats.onnx.functions import LocalFunctions, defining_schema
 from farm.formats.onnx.narrow import NARROW_HINT, NARROW_TYPES
 from farm.formats.onnx.nodes import name_of, op_of, opset_of, subgraphs
 from farm.formats.onnx.tensors import DTYPES, type_name
+from farm.ir.state import RANDOM_KEY
 
 MAX_DEPTH = 50  # of subgraphs and function calls, one inside another
 MAX_NODES = 2_000_000  # once every function is inlined
@@ -25,6 +26,8 @@ def check_supported(
     model: ModelProto, nodes: Iterable[NodeProto], outputs: Collection[str], opset: int, converters: Table
 ) -> None:
     """Refuse these nodes and outputs if they use an unsupported op or type, or are too large once inlined."""
+    if any(x.name == RANDOM_KEY for x in model.graph.input):
+        raise FarmError(f'the name "{RANDOM_KEY}" is reserved', hint="rename that input")
     survey = _Survey(LocalFunctions(model), converters)
     survey.note_tensors(model.graph, outputs)
     size = survey.nodes(nodes, opset, 0)
@@ -35,17 +38,23 @@ def check_supported(
                 for kind, uses in found.items()
             ),
             details=[f"{x}: {quoted(names)}" for uses in found.values() for x, names in uses.items()],
-            hint=_hint(survey.unsupported["op"], survey.unsupported["type"]),
+            hint=_hint(model, survey.unsupported["op"], survey.unsupported["type"]),
         )
     if size > MAX_NODES:
         raise FarmError(f"with its functions inlined it has {size} nodes; the limit is {MAX_NODES}")
 
 
-def _hint(ops: Collection[str], types: Collection[str]) -> str | None:
+def _hint(model: ModelProto, ops: Collection[str], types: Collection[str]) -> str | None:
     if any(op.startswith(_FOR_ONE_CPU) for op in ops):
         return "these ops suit one kind of CPU; submit the original model, or optimise at ORT_ENABLE_EXTENDED"
     if any(op.startswith("com.microsoft.") for op in ops):
         return SUBMIT_THE_ORIGINAL
+    if any(op.startswith("ai.onnx.ml.TreeEnsemble") for op in ops):
+        return "tree ensembles are not tensor arithmetic; run this model with another runtime"
+    if "ai.onnx.ml.ZipMap" in ops:
+        return 'export it again with options={"zipmap": False}, which gives the probabilities as a tensor'
+    if "string" in types and any(x.domain == "ai.onnx.ml" for x in model.opset_import):
+        return "fit the model on integer labels and categories"
     return NARROW_HINT if any(type_name(code) in types for code in NARROW_TYPES) else None
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import mmap
+import os
 import weakref
 from functools import cached_property
 from pathlib import Path
@@ -90,11 +91,14 @@ class Storage:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location = entries.get("location", "")
         try:
-            offset, length = int(entries.get("offset", 0)), int(entries.get("length", size))
+            # A length of 0 means that none is stated.
+            offset, length = int(entries.get("offset", 0)), int(entries.get("length", 0)) or size
             if min(offset, length) < 0:
                 raise ValueError("its offset or length is negative")
             if location not in self._mapped:
-                self._mapped[location] = np.asarray(np.memmap(self._beside(location), mode="r"))
+                file = self._beside(location)
+                is_empty = not file.stat().st_size  # and so cannot be mapped
+                self._mapped[location] = np.asarray([] if is_empty else np.memmap(file, mode="r"), np.uint8)
         except (OSError, ValueError, RuntimeError) as error:
             reason = getattr(error, "strerror", error)
             raise FarmError(f'cannot read the external data "{location}": {reason}') from None
@@ -106,14 +110,23 @@ class Storage:
                 f'its data is in "{location}"', hint="pass the model's path, or load that data first"
             )
         file = (self._path.parent / location).resolve()
-        # In a download cache, the model and its data are both links into one other folder.
-        if not any(
-            file.is_relative_to(x) for x in (self._path.parent.resolve(), self._path.resolve().parent)
-        ):
+        if not any(map(file.is_relative_to, _data_folders(self._path, Path(location)))):
             raise FarmError(f'the external data "{location}" is outside the model\'s folder')
         if not file.is_file():
             raise FarmError(f'the external data "{location}" is missing')
         return file
+
+
+def _data_folders(model: Path, location: Path) -> list[Path]:
+    """Where external data may really lie. A stranger's model must not read the user's other files."""
+    named, real = model.parent.resolve(), model.resolve().parent
+    if location.is_absolute() or ".." in location.parts:
+        return [named, real]
+    # In a download cache, the model and its data are links into a store. Trust the data's link as far as
+    # the model's own leads.
+    store = Path(os.path.commonpath([named, real]))
+    # Hugging Face keeps a small model in its repository's folder, and large data in a store beside that.
+    return [store, *([store.parent / "blobs"] if store.name.startswith("models--") else [])]
 
 
 def _check_length(found: int, needed: int, type: TensorType) -> None:
@@ -131,6 +144,9 @@ def _packed_bytes(tensor: TensorProto, type: TensorType) -> Array:
 
 def _from_message(tensor: TensorProto, type: TensorType) -> Array:
     try:
+        if type.dtype is DType.BFLOAT16:  # onnx 1.18 would give its bits as integers
+            bits = tensor.raw_data or np.array(tensor.int32_data).astype(np.uint16).tobytes()
+            return np.frombuffer(bits, type.dtype.numpy).reshape(ops.static(*type.shape))
         return numpy_helper.to_array(tensor)
     except ValueError:
         raise FarmError(f'the data of the tensor "{tensor.name}" does not make a {type}') from None

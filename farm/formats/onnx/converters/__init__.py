@@ -5,6 +5,8 @@ from farm.formats.onnx.call import Table
 from farm.formats.onnx.converters import (
     algebra,
     attention,
+    batched_scan,
+    classical,
     control,
     data_dependent,
     elementwise,
@@ -12,6 +14,7 @@ from farm.formats.onnx.converters import (
     indexing,
     layers,
     microsoft,
+    noise,
     normalisations,
     quantisation,
     ranking,
@@ -30,11 +33,13 @@ CONVERTERS: Table = Converters(
         for family in (
             algebra,
             attention,
+            classical,
             elementwise,
             generators,
             indexing,
             layers,
             microsoft,
+            noise,
             normalisations,
             quantisation,
             ranking,
@@ -46,6 +51,7 @@ CONVERTERS: Table = Converters(
             sampling,
             shapes,
             control,
+            batched_scan,  # after control, whose Scan it wraps
             data_dependent,  # last, because it overrides converters of the other families
         )
     )

@@ -44,8 +44,6 @@ def loop(call: Call, limit: Node | None = None, condition: Node | None = None, *
 
 @CONVERTERS.add("Scan")
 def scan(call: Call, *operands: Node) -> list[Node]:
-    if call.opset < 9:
-        raise FarmError("the batched Scan of opset 8 is not supported", hint="export with a later opset")
     if not 1 <= (scanned := call.integer("num_scan_inputs")) <= len(operands):
         raise FarmError(f"it cannot scan {scanned} of its {len(operands)} operands")
     initial = operands[:-scanned]

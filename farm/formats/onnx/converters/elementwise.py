@@ -7,7 +7,6 @@ from collections.abc import Callable
 from functools import reduce
 
 from farm import ops
-from farm.errors import FarmError
 from farm.formats.constraints import broadcastable
 from farm.formats.converters import Converters
 from farm.formats.onnx.call import Call, Table
@@ -162,10 +161,3 @@ def cast_like(call: Call, x: Node, other: Node) -> Node:
 @CONVERTERS.add("Gelu")
 def gelu(call: Call, x: Node) -> Node:
     return ops.GeLU(call.choice("approximate", "none", "tanh") == "tanh")(x)
-
-
-@CONVERTERS.add("Dropout")
-def dropout(call: Call, x: Node, ratio: Node | None = None, training: Node | None = None) -> list[Node]:
-    if training and call.scalar("training_mode", training) and (not ratio or call.scalar("ratio", ratio)):
-        raise FarmError("in training mode it is random, which is not supported")
-    return [x, ops.broadcast(ops.constant(1, DType.BOOL if call.opset >= 10 else x.dtype), x.shape)]

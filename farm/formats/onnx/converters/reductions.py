@@ -12,12 +12,6 @@ from farm.ir import DType, Node
 CONVERTERS: Table = Converters()
 
 
-def _in_floats(function: Callable[[Node], Node]) -> Callable[[Node], Node]:
-    return lambda x: (
-        function(x) if x.dtype.is_float else ops.cast(function(ops.cast(x, DType.FLOAT64)), x.dtype)
-    )
-
-
 def _same(x: Node) -> Node:
     return x
 
@@ -34,8 +28,8 @@ _REDUCTIONS: dict[str, tuple[Callable[[Node], Node], type[ops.Reduction], Callab
     },
     "ReduceSumSquare": (_square, ops.ReduceSum, _same),
     "ReduceL1": (ops.Abs, ops.ReduceSum, _same),
-    "ReduceL2": (_square, ops.ReduceSum, _in_floats(ops.Sqrt)),
-    "ReduceLogSum": (_same, ops.ReduceSum, _in_floats(ops.Log)),
+    "ReduceL2": (_square, ops.ReduceSum, ops.Sqrt),
+    "ReduceLogSum": (_same, ops.ReduceSum, ops.Log),
 }
 
 
@@ -47,7 +41,12 @@ def _axes(call: Call, x: Node, axes: Node | None) -> tuple[int, ...]:
 @CONVERTERS.add(*_REDUCTIONS)
 def reduction(call: Call, x: Node, axes: Node | None = None) -> Node:
     before, combine, after = _REDUCTIONS[call.node.op_type]
-    wide = x if before is after is _same else ops.cast(x, x.dtype.computed)
+    if x.dtype in ops.INTEGERS and after is not _same:
+        wide = ops.cast(x, DType.FLOAT64)  # a root or a logarithm may fit the type where the sum does not
+    elif x.dtype in ops.INTEGERS and combine is ops.ReduceMean and x.dtype.size < 8:
+        wide = ops.cast(x, DType.INT64)  # and so may a mean
+    else:
+        wide = x if before is after is _same else ops.widen(x)
     combined = combine(_axes(call, x, axes), bool(call.integer("keepdims", 1)))(before(wide))
     return ops.cast(after(combined), x.dtype)
 

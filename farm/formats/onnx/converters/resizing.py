@@ -1,25 +1,30 @@
-"""Resize, one axis at a time: each output is a weighted sum of a few gathered neighbours."""
+"""Resize, one axis at a time: each output is a weighted sum of a few gathered neighbours.
+
+Sizes and scales are written as scalar nodes. The reader folds those that it can, and a run computes the
+others by the same formula, so a dynamic build rounds as a fixed one does.
+"""
 
 from __future__ import annotations
 
-import math
 import operator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from fractions import Fraction
 from functools import reduce
 
 import numpy as np
+from onnx import numpy_helper
 
 from farm import ops
 from farm.errors import FarmError
 from farm.formats.converters import Converters
 from farm.formats.onnx.call import Call, Table
 from farm.ir import Dim, DType, Node
+from farm.ir.types import equate
 
 CONVERTERS: Table = Converters()
 
-MAX_TAPS = 512
-MAX_DENOMINATOR = 10_000  # of the fraction that a scale is taken to mean, such as 1/3
+MAX_NUMERATOR = 256  # of a scale such as 3/2, whose product with a size leaves float32 nothing to round
+_REACHES = {"linear": 1, "cubic": 2}  # in neighbours on each side
 
 
 @dataclass(frozen=True)
@@ -27,43 +32,66 @@ class _Axis:
     number: int
     old: Dim
     new: Dim
-    scale: float | None  # None if it is `new / old` and one of those is symbolic
+    scale: Node  # a scalar of the coordinates' dtype
 
-    def numbers(self, dtype: DType) -> tuple[Node, Node, Node]:
-        old, new = ops.dim_value(self.old, dtype), ops.dim_value(self.new, dtype)
-        return old, new, new / old if self.scale is None else ops.constant(self.scale, dtype)
-
-
-def _scaled(number: int, old: Dim, scale: float) -> _Axis:
-    if not 0 < scale < 2**31:
-        raise FarmError(f"{scale} cannot be a scale")
-    if isinstance(old, int):
-        return _Axis(number, old, int(np.float32(old) * np.float32(scale)), scale)
-    ratio = Fraction(scale).limit_denominator(MAX_DENOMINATOR)
-    ratio = ratio if np.float32(ratio) == np.float32(scale) else Fraction(scale)
-    return _Axis(number, old, old * ratio.numerator // ratio.denominator, scale)
+    @property
+    def known_scale(self) -> float | None:
+        return self.scale.op.value if isinstance(self.scale.op, ops.Constant) else None
 
 
-def _sized(call: Call, numbers: list[int], olds: list[Dim], news: list[Dim]) -> list[_Axis]:
+def _scalars(vector: Node, count: int) -> Iterator[Node]:
+    """A vector's elements. A Concat is taken apart, so that each piece can fold by itself."""
+    equate(vector.type.size, count, "it needs one entry for each axis, and the numbers differ")
+    pieces = vector.inputs if isinstance(vector.op, ops.Concat) and vector.shape == (count,) else ()
+    for piece in pieces or [ops.reshape(vector, (count,))]:
+        [size] = ops.static(piece.type.size)
+        for n in range(size):
+            yield ops.reshape(ops.cut(piece, {0: (n, 1, 1)}), ())
+
+
+def _folded(call: Call, x: Node) -> Node:
+    return ops.like(call.value(x).item(), x) if call.builder.can_fold(x) else x
+
+
+def _size(call: Call, x: Node) -> Dim:
+    """A scalar, rounded towards zero, as a dimension."""
+    x = _folded(call, x) if x.dtype.is_float else x
+    # Folding takes arithmetic on a symbolic size as exact, so a float formula is left to the run.
+    whole = ops.cast(x, DType.INT64)
+    known = None if x.dtype.is_float and x.inputs else call.builder.fold_scalar(whole)
+    return call.builder.sizes.as_dim(whole if known is None else known, call.name)
+
+
+def _scaled(call: Call, number: int, old: Dim, scale: Node, dtype: DType) -> _Axis:
+    scale = _folded(call, ops.cast(scale, DType.FLOAT32))
+    product = ops.dim_value(old, DType.FLOAT32) * scale
+    if not isinstance(scale.op, ops.Constant):
+        return _Axis(number, old, _size(call, ops.where(scale > 0, product, -1)), ops.cast(scale, dtype))
+    if not 0 < (factor := scale.op.value) < 2**31:
+        raise FarmError(f"{factor} cannot be a scale")
+    numerator, denominator = factor.as_integer_ratio()
+    is_exact = numerator <= MAX_NUMERATOR or denominator == 1
+    new = old * numerator // denominator if is_exact else _size(call, product)
+    return _Axis(number, old, new, ops.constant(factor, dtype))
+
+
+def _sized(call: Call, numbers: list[int], olds: list[Dim], news: list[Dim], dtype: DType) -> list[_Axis]:
     scales = [
-        new / old if isinstance(old, int) and isinstance(new, int) and old else 1.0 if old == new else None
+        ops.constant(1, dtype) if old == new else ops.dim_value(new, dtype) / ops.dim_value(old, dtype)
         for old, new in zip(olds, news, strict=True)
     ]
-    policy = call.text("keep_aspect_ratio_policy", "stretch")
-    if policy == "stretch":
-        return list(map(_Axis, numbers, olds, news, scales))
-    if policy not in ("not_larger", "not_smaller") or not all(isinstance(n, int) and n for n in olds + news):
-        raise FarmError(f"the policy {policy!r} is not supported for resizing {olds} to {news}")
-    scale = (min if policy == "not_larger" else max)(filter(None, scales))
-    return [
-        _Axis(n, old, int(old * scale + 0.5), scale)
-        for n, old in zip(numbers, ops.static(*olds), strict=True)
-    ]
+    policy = call.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
+    if policy != "stretch":
+        scale = reduce(ops.Minimum if policy == "not_larger" else ops.Maximum, scales)
+        scales = [scale] * len(olds)
+        news = [_size(call, ops.cast(ops.dim_value(old, dtype) * scale, DType.FLOAT64) + 0.5) for old in olds]
+    return list(map(_Axis, numbers, olds, news, (_folded(call, scale) for scale in scales)))
 
 
-def _coordinates(mode: str, axis: _Axis, dtype: DType, region: list[Node]) -> Node:
+def _coordinates(mode: str, axis: _Axis, region: Sequence[Node]) -> Node:
     """For each output index along an axis, its fractional coordinate in the input."""
-    old, new, scale = axis.numbers(dtype)
+    scale, dtype = axis.scale, axis.scale.dtype
+    old, new = ops.dim_value(axis.old, dtype), ops.dim_value(axis.new, dtype)
     n = ops.cast(ops.Iota(axis.new)(), dtype)
     centred = (n + 0.5) / scale - 0.5
     match mode, region:
@@ -86,9 +114,9 @@ def _coordinates(mode: str, axis: _Axis, dtype: DType, region: list[Node]) -> No
 
 
 def _nearest(call: Call, axis: _Axis, at: Node) -> Node:
-    shrinks = axis.scale is not None and axis.scale < 1
-    oldest = "ceil" if shrinks else "floor"
-    match mode := call.text("nearest_mode", "round_prefer_floor" if call.opset > 10 else oldest):
+    if call.opset <= 10:
+        return ops.where(axis.scale < 1, ops.Ceil(at), ops.Floor(at))
+    match mode := call.text("nearest_mode", "round_prefer_floor"):
         case "round_prefer_floor":
             return ops.Ceil(at - 0.5)
         case "round_prefer_ceil":
@@ -100,82 +128,105 @@ def _nearest(call: Call, axis: _Axis, at: Node) -> Node:
     raise FarmError(f"the rounding {mode!r} is not supported")
 
 
-def _weighted_taps(call: Call, mode: str, axis: _Axis, at: Node) -> tuple[list[Node], list[Node]]:
-    """The neighbours' positions, and their weights."""
-    antialias, exclude = call.integer("antialias", 0), call.integer("exclude_outside", 0)
-    if mode not in ("linear", "cubic"):
-        raise FarmError(f"the mode {mode!r} is not supported")
-    if antialias and axis.scale is None:
-        raise FarmError("antialiasing needs a fixed scale", hint="give the inputs' dimensions fixed sizes")
-    stretch = min(axis.scale or 1, 1) if antialias else 1
-    reach = math.ceil((1 if mode == "linear" else 2) / stretch)
-    if 2 * reach > MAX_TAPS:
-        raise FarmError(f"each output would read {2 * reach} inputs along an axis; the limit is {MAX_TAPS}")
-    a = call.real("cubic_coeff_a", -0.75)
-
-    def weight(position: Node) -> Node:
-        d = ops.Abs(position - at) * stretch
-        if mode == "linear":
-            value = ops.where(d < 1, 1 - d, 0)
-        else:
-            far = ops.where(d < 2, (((d - 5) * d + 8) * d - 4) * a, 0)
-            value = ops.where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, far)
-        return ops.where(_inside(position, axis), value, 0) if exclude else value
-
-    positions = [ops.Floor(at) + offset for offset in range(1 - reach, reach + 1)]
-    weights = list(map(weight, positions))
-    total = reduce(operator.add, weights)
-    return positions, [w / total for w in weights] if antialias or exclude else weights
+def _weight(call: Call, axis: _Axis, position: Node, distance: Node) -> Node:
+    """The weight of the neighbour at `position`, before the weights are normalised."""
+    d, a = ops.Abs(distance), call.real("cubic_coeff_a", -0.75)
+    if _mode(call) == "linear":
+        value = ops.where(d < 1, 1 - d, 0)
+    else:
+        far = ops.where(d < 2, (((d - 5) * d + 8) * d - 4) * a, 0)
+        value = ops.where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, far)
+    return ops.where(_inside(position, axis), value, 0) if call.integer("exclude_outside", 0) else value
 
 
 def _inside(position: Node, axis: _Axis) -> Node:
     return (position >= 0) & (position <= ops.dim_value(axis.old - 1, position.dtype))
 
 
-def _resize_axis(call: Call, x: Node, axis: _Axis, region: list[Node], dtype: DType) -> Node:
-    def gathered(position: Node) -> Node:
-        index = ops.Minimum(ops.cast(position, DType.INT64), ops.dim_value(axis.old - 1, DType.INT64))
-        return ops.Gather(axis.number, ops.OutOfRange.IGNORE)(x, ops.Maximum(index, ops.like(0, index)))
+def _gathered(x: Node, axis: _Axis, position: Node) -> Node:
+    index = ops.Minimum(ops.cast(position, DType.INT64), ops.dim_value(axis.old - 1, DType.INT64))
+    return ops.Gather(axis.number, ops.OutOfRange.IGNORE)(x, ops.Maximum(index, ops.like(0, index)))
 
-    def along(vector: Node) -> Node:
-        return ops.reshape(vector, (axis.new, *[1] * (x.rank - 1 - axis.number)))
 
-    def weighted(position: Node, weight: Node) -> Node:
-        term = gathered(position) * along(weight)
-        # Zero times an infinite neighbour would be NaN.
-        return (
-            ops.where(along(ops.Equal(weight, ops.like(0, weight))), 0, term) if call.attempt.exact else term
-        )
+def _along(values: Node, x: Node, axis: _Axis) -> Node:
+    return ops.reshape(values, (*values.shape, *[1] * (x.rank - 1 - axis.number)))
 
-    at = _coordinates(_transformation(call), axis, dtype, region)
-    if (mode := call.text("mode", "nearest")) == "nearest":
-        y = gathered(_nearest(call, axis, at))
+
+def _weighted(call: Call, neighbours: Node, weight: Node) -> Node:
+    term = neighbours * ops.cast(weight, neighbours.dtype)
+    # Zero times an infinite neighbour would be NaN.
+    return ops.where(ops.Equal(weight, ops.like(0, weight)), 0, term) if call.attempt.exact else term
+
+
+def _interpolated(call: Call, x: Node, axis: _Axis, at: Node, *, of_integers: bool) -> Node:
+    reach = _REACHES[_mode(call)]
+    positions = [ops.Floor(at) + offset for offset in range(1 - reach, reach + 1)]
+    weights = [_weight(call, axis, position, position - at) for position in positions]
+    if call.integer("exclude_outside", 0):
+        total = reduce(operator.add, weights)
+        weights = [w / total for w in weights]
+    values, weights = [_gathered(x, axis, p) for p in positions], [_along(w, x, axis) for w in weights]
+    if of_integers:  # as differences, so that a flat region stays whole, and truncating cannot lower it
+        steps = (_weighted(call, y - values[0], w) for y, w in zip(values[1:], weights[1:], strict=True))
+        return reduce(operator.add, steps, values[0])
+    return reduce(operator.add, (_weighted(call, y, w) for y, w in zip(values, weights, strict=True)))
+
+
+def _antialiased(call: Call, x: Node, axis: _Axis, at: Node) -> Node:
+    """The filter widens as the axis shrinks, so its taps are an axis of their own, of any length."""
+    stretch = ops.Minimum(axis.scale, ops.like(1, at))
+    reach = _size(call, ops.where(stretch > 0, ops.Ceil(_REACHES[_mode(call)] / stretch), 1))
+    offsets = ops.cast(ops.Iota(2 * reach)(), at.dtype) - ops.dim_value(reach - 1, at.dtype)
+    at = ops.reshape(at, (axis.new, 1))
+    positions = ops.Floor(at) + offsets
+    weights = ops.cast(_weight(call, axis, positions, (positions - at) * stretch), x.dtype)
+    weights = _along(weights / ops.ReduceSum((1,), True)(weights), x, axis)
+    return ops.ReduceSum((axis.number + 1,), False)(_weighted(call, _gathered(x, axis, positions), weights))
+
+
+def _resize_axis(call: Call, x: Node, axis: _Axis, region: Sequence[Node], *, of_integers: bool) -> Node:
+    at = _coordinates(_transformation(call), axis, region)
+    if axis.known_scale is None and not region:  # a scale of 1 leaves its axis alone
+        at = ops.where(ops.Equal(axis.scale, ops.like(1, at)), ops.cast(ops.Iota(axis.new)(), at.dtype), at)
+    if _mode(call) == "nearest":
+        y = _gathered(x, axis, _nearest(call, axis, at))
+    elif call.integer("antialias", 0):
+        y = _antialiased(call, x, axis, at)
     else:
-        y = reduce(operator.add, map(weighted, *_weighted_taps(call, mode, axis, at)))
-    return ops.where(along(_inside(at, axis)), y, call.real("extrapolation_value", 0.0)) if region else y
+        y = _interpolated(call, x, axis, at, of_integers=of_integers)
+    if not region:
+        return y
+    outside = ops.cast(ops.constant(call.real("extrapolation_value", 0.0), DType.FLOAT32), y.dtype)
+    return ops.where(_along(_inside(at, axis), x, axis), y, outside)
+
+
+def _mode(call: Call) -> str:
+    if (mode := call.text("mode", "nearest")) not in ("nearest", *_REACHES):
+        raise FarmError(f"the mode {mode!r} is not supported")
+    return mode
 
 
 def _transformation(call: Call) -> str:
     return call.text("coordinate_transformation_mode", "half_pixel" if call.opset > 10 else "asymmetric")
 
 
-def _resized(call: Call, x: Node, axes: list[_Axis], roi: Node | None = None) -> Node:
-    # Coordinates have the precision that exporters assume, which decides the ties between two neighbours.
-    dtype = x.dtype.computed if x.dtype.is_float else DType.FLOAT32
-    y = x if call.text("mode", "nearest") == "nearest" else ops.cast(x, dtype)
+def _resized(call: Call, x: Node, axes: list[_Axis], roi: Node | None) -> Node:
+    of_integers = _mode(call) != "nearest" and not x.dtype.is_float
+    if of_integers:
+        y = ops.cast(x, DType.FLOAT32 if x.dtype.size < 4 else DType.FLOAT64)
+    else:
+        y = x if _mode(call) == "nearest" else ops.widen(x)
     for n, axis in enumerate(axes):
+        region = []
         if roi and _transformation(call) == "tf_crop_and_resize":
-            ends = ops.reshape(ops.cast(roi, dtype), (2, len(axes)))
+            ends = ops.reshape(ops.cast(roi, axis.scale.dtype), (2, len(axes)))
             region = [ops.reshape(ops.cut(ends, {0: (end, 1, 1), 1: (n, 1, 1)}), ()) for end in range(2)]
-            y = _resize_axis(call, y, axis, region, dtype)
-        elif axis.scale != 1:
-            y = _resize_axis(call, y, axis, [], dtype)
+        if region or axis.known_scale != 1:
+            y = _resize_axis(call, y, axis, region, of_integers=of_integers)
+    # ONNX does not say how integers round. Like ONNX Runtime, we truncate only a plain linear result.
+    if of_integers and (_mode(call) != "linear" or call.integer("antialias", 0)):
+        y = ops.Round(y)
     return ops.cast(y, x.dtype)
-
-
-def _check_count(values: list[float] | list[Dim], numbers: list[int]) -> None:
-    if len(values) != len(numbers):
-        raise FarmError(f"{values} does not have one entry for each of the axes {numbers}")
 
 
 @CONVERTERS.add("Resize", "Upsample")
@@ -184,12 +235,14 @@ def resize(
 ) -> Node:
     if call.opset <= 10:
         roi, scales = None, roi
+    # Coordinates have the precision that exporters assume, which decides the ties between two neighbours.
+    dtype = x.dtype.computed if x.dtype.is_float else DType.FLOAT32
     numbers = [ops.axis_of(axis, x.rank) for axis in call.ints("axes", None, range(x.rank))]
     olds = [x.shape[n] for n in numbers]
     if sizes and sizes.type.size:
-        news = call.dims("sizes", sizes)
-        _check_count(news, numbers)
-        return _resized(call, x, _sized(call, numbers, olds, news), roi)
-    factors = call.value(scales).ravel().tolist() if scales else call.reals("scales")
-    _check_count(factors, numbers)
-    return _resized(call, x, list(map(_scaled, numbers, olds, factors)), roi)
+        news = [_size(call, size) for size in _scalars(sizes, len(numbers))]
+        return _resized(call, x, _sized(call, numbers, olds, news, dtype), roi)
+    if not scales:
+        scales = call.attempt.constant(numpy_helper.from_array(np.array(call.reals("scales"))), "scales")
+    factors = zip(numbers, olds, _scalars(scales, len(numbers)), strict=True)
+    return _resized(call, x, [_scaled(call, n, old, scale, dtype) for n, old, scale in factors], roi)

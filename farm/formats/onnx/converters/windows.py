@@ -136,7 +136,8 @@ def transposed_convolution(call: Call, x: Node, filters: Node, bias: Node | None
 def _pool_windows(call: Call, x: Node) -> tuple[list[ops.Window], list[ops.Window]]:
     """The windows as the attributes state them, and the same with the extra padding of `ceil_mode`."""
     stated = _windows(call, x, call.ints("kernel_shape"))
-    if not call.integer("ceil_mode", 0):
+    # SAME states the output's size outright, so there is nothing to round.
+    if not call.integer("ceil_mode", 0) or _auto_pad(call).startswith("SAME"):
         return stated, stated
     # A window may not start beyond the data.
     return stated, [w._replace(after=minimum(w.after + w.stride - 1, w.span - 1)) for w in stated]
