@@ -61,6 +61,14 @@ def test_convolutions_match_onnx_runtime(arm, tmp_path, groups, taps, stride):
     np.testing.assert_allclose(arm(run_bundle, tmp_path / "conv.farm", inputs)["y"], want, atol=1e-4)
 
 
+def test_random_ops_give_the_numbers_of_the_host(arm, tmp_path):
+    model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["" : 17]> g () => (float[67] y) {
+        y = RandomUniform<shape=[67], low=-1.3, high=2.7, seed=1.0>() }""")
+    program = farm.compile(model, target=["aarch64", "host"])
+    program.save(tmp_path / "random.farm")
+    np.testing.assert_equal(arm(run_bundle, tmp_path / "random.farm", {}), program.run({}))
+
+
 def test_minilm_matches_onnx_runtime(arm, minilm, tmp_path):
     assert_minilm_matches(arm, minilm, tmp_path)
 

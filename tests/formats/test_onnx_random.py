@@ -6,9 +6,11 @@ from dataclasses import replace
 import numpy as np
 import onnx
 import pytest
+from typer.testing import CliRunner
 
 import farm
 from farm import ops
+from farm.cli import app
 from farm.formats import read
 from farm.ir.state import RANDOM_KEY
 from farm.runtime import bundle
@@ -124,6 +126,15 @@ def test_only_a_random_bundle_needs_the_feature(tmp_path, monkeypatch):
     assert isinstance(farm.load(tmp_path / "z"), Program)
     with pytest.raises(farm.FarmError, match='requires the feature "random"'):
         farm.load(tmp_path / "y")
+
+
+def test_the_command_line_takes_the_seed(tmp_path):
+    program = farm.compile(model("() => (float[] y) { y = RandomNormal<shape=[9]>() }"), seed=5)
+    program.save(path := tmp_path / "noise.farm")
+    done = CliRunner().invoke(app, ["run", str(path), "--seed", "5", "-o", str(tmp_path / "y.npz")])
+    assert done.exit_code == 0, done.output
+    with np.load(tmp_path / "y.npz") as saved:
+        np.testing.assert_array_equal(saved["y"], program.run({})["y"])
 
 
 @pytest.mark.parametrize("seed", [-1, 2**64, 1.5, True])

@@ -49,6 +49,18 @@ def nothing_leaks_or_breaks_a_rule():
     assert driver.thread.contexts == 0
 
 
+def test_random_ops_give_the_numbers_of_a_cpu():
+    source = model("""g (float[n, 5] x) => (float[n, 5] u, float[n, 5] z, int32[n, 3] k) {
+        u = RandomUniformLike<low=-1.3, high=2.7>(x)  z = RandomNormalLike(x)
+        k = Multinomial<sample_size=3>(x)
+    }""")
+    gpu, cpu = (farm.compile(source, target=name, seed=1) for name in (SM80.name, "host"))
+    for rows in (3, 70):
+        found, expected = (x.run({"x": np.zeros((rows, 5), np.float32)}) for x in (gpu, cpu))
+        np.testing.assert_allclose(found.pop("z"), expected.pop("z"), atol=1e-5)
+        np.testing.assert_equal(found, expected)
+
+
 def compare(source, *all_inputs):
     program = farm.compile(source, target=SM80.name)
     session = onnxruntime.InferenceSession(source.SerializeToString())

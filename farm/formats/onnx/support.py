@@ -51,6 +51,8 @@ def _hint(model: ModelProto, ops: Collection[str], types: Collection[str]) -> st
         return SUBMIT_THE_ORIGINAL
     if any(op.startswith("ai.onnx.ml.TreeEnsemble") for op in ops):
         return "tree ensembles are not tensor arithmetic; run this model with another runtime"
+    if "ai.onnx.ml.SVMClassifier" in ops:
+        return "for a linear kernel, fit a LinearSVC, which exports as a LinearClassifier"
     if "ai.onnx.ml.ZipMap" in ops:
         return 'export it again with options={"zipmap": False}, which gives the probabilities as a tensor'
     if "string" in types and any(x.domain == "ai.onnx.ml" for x in model.opset_import):

@@ -216,9 +216,8 @@ def support_vector_regressor(call: Call, x: Node) -> Node:
     if count := call.integer("n_supports", 0):
         x = _kernel_values(call, _rows(x), count)
     score = _linear(call, x, 1, "rho")
-    if call.integer("one_class", 0):
-        return ops.where(score > 0, ops.like(1, score), -1)
-    return _transformed(call, score)
+    # As in ONNX Runtime, "post_transform" has no effect.
+    return ops.where(score > 0, ops.like(1, score), -1) if call.integer("one_class", 0) else score
 
 
 def _kernel_values(call: Call, rows: Node, count: int) -> Node:

@@ -24,6 +24,7 @@ from farm.ir.types import equate
 CONVERTERS: Table = Converters()
 
 MAX_NUMERATOR = 256  # of a scale such as 3/2, whose product with a size leaves float32 nothing to round
+TIE = 1e-6  # a coordinate this close to halfway is a tie that rounding moved, as in ONNX Runtime
 _REACHES = {"linear": 1, "cubic": 2}  # in neighbours on each side
 
 
@@ -118,9 +119,9 @@ def _nearest(call: Call, axis: _Axis, at: Node) -> Node:
         return ops.where(axis.scale < 1, ops.Ceil(at), ops.Floor(at))
     match mode := call.text("nearest_mode", "round_prefer_floor"):
         case "round_prefer_floor":
-            return ops.Ceil(at - 0.5)
+            return ops.Floor(at) + ops.cast(at - ops.Floor(at) > 0.5 + TIE, at.dtype)
         case "round_prefer_ceil":
-            return ops.Floor(at + 0.5)
+            return ops.Floor(at) + ops.cast(at - ops.Floor(at) >= 0.5 - TIE, at.dtype)
         case "floor":
             return ops.Floor(at)
         case "ceil":
