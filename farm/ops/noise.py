@@ -10,7 +10,7 @@ import numpy as np
 from farm.ir import Array, DType, Node, Op, Pattern, Shape, TensorType, broadcast_shapes
 from farm.ir.dims import product
 from farm.ops.build import cast, like, reshape
-from farm.ops.elementwise import Cos, Log, Not, ShiftLeft, ShiftRight, Sqrt, common_dtype
+from farm.ops.elementwise import Log, Not, ShiftLeft, ShiftRight, Sqrt, common_dtype
 from farm.ops.leaves import Iota
 
 _Word = TypeVar("_Word", bound=Any)
@@ -57,7 +57,16 @@ def random_normal(key: Node, shape: Shape, dtype: DType) -> Node:
     bits = Threefry()(key, counters)
     # Two float32 fractions fit in one block. A second block has a counter that no position reaches.
     more = ShiftLeft(bits, like(32, bits)) if dtype is DType.FLOAT32 else Threefry()(key, Not(counters))
-    return Sqrt(Log(1 - _fraction(bits, dtype)) * -2) * Cos(_fraction(more, dtype) * math.tau)
+    angle = (_fraction(more, dtype) - 0.5) * math.pi  # half a turn gives a sine every value
+    return Sqrt(Log(1 - _fraction(bits, dtype)) * -2) * _sine(angle)
+
+
+def _sine(x: Node) -> Node:
+    """Taylor's series, for angles within a quarter turn of 0. Unlike `Sin`, it vectorises."""
+    square, series = x * x, like(1, x)
+    for n in range(12 if x.dtype is DType.FLOAT32 else 20, 0, -2):
+        series = 1 - series * square * (1 / (n * (n + 1)))
+    return x * series
 
 
 def _counters(shape: Shape) -> Node:

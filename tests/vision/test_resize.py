@@ -5,6 +5,7 @@ import pytest
 
 import farm
 from farm.formats import read
+from farm.ir import Pattern
 from tests.formats.evaluation import assert_matches_onnx_runtime, model, random_inputs, run, run_onnx_runtime
 
 CONSTANTS = """<float[4] odd = {1, 1, 1.3, 0.7}, float[4] target = {1, 2, 7, 9}, int64[2] box = {7, 9},
@@ -87,3 +88,15 @@ def test_ceil_mode_adds_no_window_to_same_padding(op, side):
 def test_an_integer_reduction_is_right_if_its_result_fits(op, values, expected):
     source = read(model(f"(int32[n] x) => (int32[] y) {{ y = Reduce{op}(x) }}"), {})
     assert run(source, {"x": np.int32(values)})["y"] == expected
+
+
+@pytest.mark.parametrize("rounding", ["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"])
+@pytest.mark.parametrize("coordinates", ["half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners"])
+def test_a_whole_factor_is_a_view_where_it_only_repeats(coordinates, rounding):
+    node = f'y = Resize<coordinate_transformation_mode="{coordinates}", nearest_mode="{rounding}">(x, , s)'
+    proto = model(f"(float[h,w] x) => (float[] y) <float[2] s = {{2, 3}}> {{ {node} }}")
+    source, inputs = read(proto, {}), random_inputs(proto, h=5, w=4)
+    assert_matches_onnx_runtime(source, proto, inputs, 0)
+    repeats = np.array_equal(run(source, inputs)["y"], inputs["x"].repeat(2, 0).repeat(3, 1))
+    if coordinates != "align_corners":
+        assert all(x.op.pattern is Pattern.VIEW for x in source.graph.nodes) == repeats

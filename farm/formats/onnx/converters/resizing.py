@@ -117,7 +117,7 @@ def _coordinates(mode: str, axis: _Axis, region: Sequence[Node]) -> Node:
 def _nearest(call: Call, axis: _Axis, at: Node) -> Node:
     if call.opset <= 10:
         return ops.where(axis.scale < 1, ops.Ceil(at), ops.Floor(at))
-    match mode := call.text("nearest_mode", "round_prefer_floor"):
+    match mode := _rounding(call):
         case "round_prefer_floor":
             return ops.Floor(at) + ops.cast(at - ops.Floor(at) > 0.5 + TIE, at.dtype)
         case "round_prefer_ceil":
@@ -185,7 +185,24 @@ def _antialiased(call: Call, x: Node, axis: _Axis, at: Node) -> Node:
     return ops.ReduceSum((axis.number + 1,), False)(_weighted(call, _gathered(x, axis, positions), weights))
 
 
+def _repeats(call: Call, axis: _Axis) -> int | None:
+    """The whole factor, if the resizing only repeats each element."""
+    centred = _transformation(call) in ("half_pixel", "pytorch_half_pixel") and "round" in _rounding(call)
+    if _mode(call) != "nearest" or not (
+        centred or (_transformation(call), _rounding(call)) == ("asymmetric", "floor")
+    ):
+        return None
+    scale = axis.known_scale
+    return int(scale) if scale and scale.is_integer() and axis.new == axis.old * int(scale) else None
+
+
 def _resize_axis(call: Call, x: Node, axis: _Axis, region: Sequence[Node], *, of_integers: bool) -> Node:
+    if factor := _repeats(call, axis):
+        before, after = x.shape[: axis.number], x.shape[axis.number + 1 :]
+        copies = ops.broadcast(
+            ops.reshape(x, (*before, axis.old, 1, *after)), (*before, axis.old, factor, *after)
+        )
+        return ops.reshape(copies, (*before, axis.new, *after))
     at = _coordinates(_transformation(call), axis, region)
     if axis.known_scale is None and not region:  # a scale of 1 leaves its axis alone
         at = ops.where(ops.Equal(axis.scale, ops.like(1, at)), ops.cast(ops.Iota(axis.new)(), at.dtype), at)
@@ -205,6 +222,10 @@ def _mode(call: Call) -> str:
     if (mode := call.text("mode", "nearest")) not in ("nearest", *_REACHES):
         raise FarmError(f"the mode {mode!r} is not supported")
     return mode
+
+
+def _rounding(call: Call) -> str:
+    return call.text("nearest_mode", "round_prefer_floor" if call.opset > 10 else "floor")
 
 
 def _transformation(call: Call) -> str:
