@@ -90,7 +90,8 @@ class Compiled:
                 self.variant.source = None
             targets = [*self.outcomes, *sorted({target for _, target in self._cpu_variants()})]
             signature = self.variant.signature
-            requires = ("state",) * bool(signature.state) + ("ranks",) * bool(signature.ranks)
+            features = {"state": signature.state, "ranks": signature.ranks, "random": signature.is_random}
+            requires = tuple(name for name, is_used in features.items() if is_used)
             return Bundle(signature, plan, weights, {x: code(plan.main, x) for x in targets}, requires)
 
 

@@ -13,6 +13,7 @@ from farm.errors import FarmError, UsageError
 from farm.formats.facts import Facts
 from farm.formats.folding import ConstantFolder, DependsOnInput, Loader
 from farm.formats.input_dims import InputDims
+from farm.formats.random_keys import RandomKeys
 from farm.formats.run_time_sizes import RunTimeSizes
 from farm.formats.source import Source
 from farm.ir import Array, Dim, Graph, Node, Parameter, Shape, TensorType, parameter, topological_order
@@ -38,6 +39,7 @@ class Builder:
         self.ranks: dict[Node, Ranks] = {}
         self.weights: dict[Node, Loader] = {}
         self.folder = ConstantFolder(self.weights)
+        self.keys = RandomKeys(self.as_weight)
         self._scalar_weights: dict[Node, Node] = {}
         self._outside: ChainMap[Node, None] = ChainMap()  # what bodies capture, with a map for each open body
 
@@ -156,6 +158,7 @@ def build_source(
                 break
         facts.apply()
     effects, names = tuple(builder.sizes.effects), tuple(output_names)
+    inputs += builder.keys.inputs_for(effects + outputs)
     weights = tuple(x for x in topological_order(effects + outputs) if x in builder.weights)
     loaders = [builder.weights[x] for x in weights]
     ranks = (

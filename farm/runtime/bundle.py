@@ -193,7 +193,7 @@ def _decode(file: Array) -> Bundle:
 
 # A reader takes the whole file.
 FORMAT: Format[Callable[[Array], Bundle]] = Format(
-    "bundle format", {1: _decode, 2: _decode}, {"state": 2, "ranks": 2}
+    "bundle format", {1: _decode, 2: _decode}, {"state": 2, "ranks": 2, "random": 2}
 )
 
 

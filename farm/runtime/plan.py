@@ -10,7 +10,7 @@ import msgspec
 
 from farm.ir import DType
 from farm.ir.reasons import Reason
-from farm.ir.state import State
+from farm.ir.state import RANDOM_KEY, State
 from farm.versions import Format, read_json
 
 # A number, or an expression over `s0`, `s1`...: the symbols of the graph's document, in order.
@@ -165,3 +165,7 @@ class Signature(msgspec.Struct, frozen=True):
     reasons: tuple[Reason, ...] | msgspec.UnsetType = msgspec.UNSET  # for messages about the inputs' sizes
     # For each output whose number of axes varies: that number. The plan pads its shape with leading 1s.
     ranks: dict[str, DimText] | msgspec.UnsetType = msgspec.UNSET
+
+    @property
+    def is_random(self) -> bool:
+        return RANDOM_KEY in self.inputs
