@@ -52,6 +52,10 @@ class GpuUnavailable(FarmError):
     """The fault is in the machine's driver, GPU or free memory, and not in the code that it was given."""
 
 
+class Unverifiable(FarmError):
+    """No valid input could be drawn for a kernel, which says nothing against its code."""
+
+
 def printable(text: object) -> str:
     """Names come from files, and must not steer the terminal."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))

@@ -121,7 +121,7 @@ artifacts = Table(
     Column("digest", Text, nullable=False),
     _checksum_column("kernel", "target", "compiler", "schedule", "digest", "passed", "fault"),
     Column("passed", Boolean),  # null until it is verified
-    Column("fault", Text),  # what a failed verification found
+    Column("fault", Text),  # what a failed verification found, or why none can be made
     Column("builder", Text, nullable=False),
     Column("build_seconds", Double, nullable=False),
     Column("built_at", Double, nullable=False),

@@ -7,12 +7,12 @@ import os
 import threading
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 import msgspec
 
-from farm.errors import FarmError, GpuUnavailable, Unwritable, contained
+from farm.errors import FarmError, GpuUnavailable, Unverifiable, Unwritable, contained
 from farm.models import cache
 from farm.models.queue import jobs, workers
 from farm.models.queue.jobs import Job, Kind, Offer
@@ -111,7 +111,7 @@ def produce(database: Database, chunk: Mapping[int, Job], *, expendable: bool) -
                 continue
             start = time.perf_counter()
             try:
-                with contained(), time_limit() if expendable else nullcontext():
+                with contained(), _protection(job, expendable):
                     products[job] = _produce(job, documents, code, gpu)
                 done[job_id] = time.perf_counter() - start
             except FarmError as error:
@@ -140,6 +140,17 @@ def commit(database: Database, worker: Worker, results: Results) -> None:
         notify(db)
 
 
+def _protection(job: Job, expendable: bool) -> AbstractContextManager[None]:
+    """A process that may be lost ends itself if the job hangs. Any other is kept safe from LLVM's aborts."""
+    if expendable:
+        return time_limit()
+    if job.kind is Kind.BUILD or job.schedule:
+        from farm.workers.llvm_process import isolated
+
+        return isolated()
+    return nullcontext()
+
+
 @contextmanager
 def time_limit() -> Iterator[None]:
     # Its watchdog is a C thread, so it works inside LLVM and without the GIL. It says where the job was.
@@ -166,9 +177,12 @@ def _produce(
         if not target.is_gpu:
             best_target([target.name])  # a CPU that cannot run the code must give no verdict on it
         if not job.schedule:
-            return (gpu.verify if target.is_gpu else verify)(
-                documents[job.subject], code[job.artifact], target
-            )
+            try:
+                return (gpu.verify if target.is_gpu else verify)(
+                    documents[job.subject], code[job.artifact], target
+                )
+            except Unverifiable as reason:  # stored, so that nobody tries again
+                return reason
         try:
             built = timed_build(job, documents[job.subject], job.schedule)
             return cache.Tuned(job.schedule, built, verify(documents[job.subject], built.code, target))

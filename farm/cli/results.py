@@ -87,7 +87,10 @@ def _show_summary(ended: Ended, results: Sequence[dict[str, Any]]) -> None:
         show(f"{counts.built + counts.cached - counts.unverified:,} passed verification")
     if counts.unverified:
         each = ", ".join(f"{n:,} for {target}" for target, n in counts.unverified_by_target.items())
-        show(f"unverified: {each}" + ", which no worker runs" * (ended.verify and not counts.failed))
+        show(
+            f"unverified: {each}"
+            + ", which no worker runs or no sampled input suits" * (ended.verify and not counts.failed)
+        )
     show_tuning(ended.report.tuning, asked=ended.tune)
     bundles = list(dict.fromkeys(result["bundle"] for result in results if result["bundle"]))
     for bundle in bundles[:_BUNDLES_LISTED]:

@@ -7,9 +7,10 @@ as LLVM IR through `codegen`.
 from __future__ import annotations
 
 from importlib import import_module
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
-from farm.ir.target import Target
+if TYPE_CHECKING:  # a process that only runs `codegen.llvm` should not wait for NumPy
+    from farm.ir.target import Target
 
 
 class Backend(Protocol):

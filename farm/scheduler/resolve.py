@@ -152,7 +152,7 @@ class Resolver:
                 elif verdict.passed is False:
                     error = FarmError(f"its kernel failed verification: {verdict.fault}")
                     found.error = found.error or blame(error, Job(Kind.VERIFY, *product), nodes)
-                elif verdict.passed is None and target in self._verify_on and kernel != RUNNER:
+                elif verdict.is_untried and target in self._verify_on and kernel != RUNNER:
                     found.missing[Job(Kind.VERIFY, *product)] = nodes
             return found
 

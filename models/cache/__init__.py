@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, Table, and_, select
 
+from farm.errors import Unverifiable
 from farm.ir.document import digest
 from farm.models import compilers
 from farm.models.cache import checksums, evictions
@@ -43,10 +44,14 @@ class Verdict(NamedTuple):
     """What is known of an artifact without reading its code."""
 
     passed: bool | None  # None until it is verified
-    fault: str | None
+    fault: str | None  # why it failed, or why it cannot be verified
     digest: str
     schedule: str
     size: int
+
+    @property
+    def is_untried(self) -> bool:
+        return self.passed is None and self.fault is None
 
 
 class Built(NamedTuple):
@@ -205,14 +210,17 @@ def read_verdicts(
     return {(x.kernel, x.target): Verdict(x.passed, x.fault, x.digest, x.schedule, x.size) for x in rows}
 
 
-def add_verdicts(db: Connection, compiler: str, faults: Mapping[ArtifactKey, str | None]) -> None:
-    """Store the results of verification. A fault of None means that the artifact passed."""
-    for key, fault in sorted(faults.items()):
+def add_verdicts(
+    db: Connection, compiler: str, results: Mapping[ArtifactKey, str | Unverifiable | None]
+) -> None:
+    """Store the results of verification: None for a pass, the text of a fault, or why there is no verdict."""
+    for key, result in sorted(results.items()):
+        passed = None if isinstance(result, Unverifiable) else result is None
         stored = compilers.fingerprint(compiler, key[1])
-        set_verdict(db, (*key, stored, DEFAULT_SCHEDULE), fault is None, fault)
+        set_verdict(db, (*key, stored, DEFAULT_SCHEDULE), passed, None if passed else str(result))
 
 
-def set_verdict(db: Connection, key: tuple[str, ...], passed: bool, fault: str | None) -> None:
+def set_verdict(db: Connection, key: tuple[str, ...], passed: bool | None, fault: str | None) -> None:
     """Store a verdict.
 
     A failure is final. A damaged row is skipped, as a new checksum would hide the damage.
@@ -220,7 +228,7 @@ def set_verdict(db: Connection, key: tuple[str, ...], passed: bool, fault: str |
     this = checksums.at(artifacts, key)
     found = db.execute(_WITHOUT_CODE.where(*this).with_for_update()).all()
     for row in checksums.whole(db, artifacts, found, checksums.matches_checksum):
-        if row.passed is not False:
+        if row.passed is None or (row.passed and passed is not None):
             verdict = {"passed": passed, "fault": fault}
             change = artifacts.update().values(
                 **verdict, seal=row_checksum(artifacts, row._asdict() | verdict)

@@ -1,12 +1,15 @@
 import numpy as np
+import onnx.parser
 import pytest
 
+import farm
 from farm import ops
 from farm.compiler import build
+from farm.errors import Unverifiable
 from farm.ir import DType, Graph, Symbol, TensorType, document, parameter
 from farm.runtime.targets import target_named
 from farm.workers.generate import generate
-from farm.workers.verify.samples import sample_inputs, sample_sizes
+from farm.workers.verify.samples import sample_inputs, sample_sizes, samples
 from farm.workers.verify.tolerance import compare
 from farm.workers.verify.verifier import verify
 from tests.random_graphs import random_graph
@@ -85,3 +88,42 @@ def test_integers_and_movement_are_exact(dtype, value):
     assert compare(graph, [array], [result]) is None
     result.view(f"i{dtype.size}")[2, 1] += 1
     assert "1 of 6 elements differ; at [2, 1]" in compare(graph, [array], [result])
+
+
+def gather(x, indices):
+    return ops.Gather(0, ops.OutOfRange.ERROR)(x, indices)
+
+
+def at_first_match(table, x, wanted):
+    """As the end of an ArgMax: the index is out of range unless another kernel found `wanted` in `x`."""
+    places = ops.where(ops.Equal(x, wanted), ops.positions(x, 1), ops.dim_value(x.shape[1], DType.INT64))
+    return gather(table, ops.ReduceMin((1,), False)(places))
+
+
+@pytest.mark.parametrize("length", [1, 20, Symbol("n", 1)])
+def test_related_inputs_are_found(length):
+    shapes = (length,), (50, length), (50, 1)
+    right, wrong = (kernel(f, *shapes) for f in (at_first_match, lambda *x: -at_first_match(*x)))
+    assert verify(right, build(right, HOST), HOST) is None
+    assert "elements differ" in verify(right, build(wrong, HOST), HOST)
+
+
+def test_related_sizes_are_found():
+    shapes = (Symbol("a"),), (Symbol("b"),)
+    data = kernel(lambda x, y: ops.cut(x, {0: (y.shape[0] + 1, 1, 1)}) + y, *shapes)
+    found = [list(values.values()) for values, _, _ in samples(document.decode(data)[0])]
+    assert any(b > 0 for _, b in found)
+    assert verify(data, build(data, HOST), HOST) is None
+
+
+def test_a_kernel_with_no_valid_sample_is_served_unverified_and_tried_once(monkeypatch):
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["" : 19]>
+    g (float[3] x, int64[2] i) => (float[2] y) <int64 far = {1000}> { j = Sub(i, far)  y = Gather(x, j) }""")
+    tries = []
+    monkeypatch.setattr("farm.workers.verify.verifier.verify", lambda *x: tries.append(x) or verify(*x))
+    for _ in range(2):
+        program = farm.compile(model, verify=True)
+        assert program.run({"x": np.float32([5, 6, 7]), "i": np.int64([1002, 1000])})["y"].tolist() == [7, 5]
+    [tried] = tries
+    with pytest.raises(Unverifiable):
+        verify(*tried)

@@ -12,7 +12,7 @@ import subprocess
 import sys
 from contextlib import suppress
 
-from farm.errors import FarmError, contained
+from farm.errors import FarmError, Unverifiable, contained
 from farm.runtime.targets import Target
 from farm.workers import fingerprints
 
@@ -35,7 +35,7 @@ class GpuVerifier:
             answer: str | FarmError | None = pickle.load(child.stdout)
         except (BrokenPipeError, EOFError):
             answer = FarmError(f"the process that ran it on the GPU died or hung, with status {child.wait()}")
-        if answer is not None:
+        if answer is not None and not isinstance(answer, Unverifiable):
             self.close()
         if isinstance(answer, FarmError):
             raise answer

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator, Sequence
 
 import numpy as np
 
 from farm import ops
-from farm.errors import FarmError
-from farm.ir import Array, DType, Graph, Node, Op, Symbol
+from farm.errors import FarmError, Unverifiable
+from farm.ir import Array, DType, Graph, Node, Op, Symbol, topological_order
 from farm.ir.dims import bounds, substitute
+from farm.workers.verify.tolerance import is_defined
 
 Domain = tuple[float, float]
 
 LARGEST_DIMENSION = 512
 MOST_ELEMENTS = 1 << 20  # in a tensor whose size is ours to choose
 ODD_DIMENSION = 37
+RANDOM_SIZES, RANDOM_INPUTS = 12, 16  # tries, when all else has failed
 
 _INDEXED = ops.Gather | ops.Scatter | ops.UpdateSlice
+_FEW_VALUES = (None, (0, 1), (0,), (1,))  # None leaves an input as it was drawn
 _ANY: Domain = (-math.inf, math.inf)
 _POSITIVE: Domain = (0.1, math.inf)
 _SCALE: Domain = (1e-4, 1e-3)  # of a sum of bytes, so that quantising it again seldom saturates
@@ -30,6 +34,34 @@ _OPERAND_DOMAINS: dict[Op, tuple[Domain, ...]] = {
     ops.Pow: (_POSITIVE, _POSITIVE),
     ops.Acosh: ((1.1, math.inf),),
 }
+
+
+def samples(graph: Graph) -> Iterator[tuple[dict[Symbol, int], Graph, list[Array]]]:
+    """Values for the symbols, the graph at those sizes, and its inputs.
+
+    A kernel's ranges are widened, and it does not know how its sizes are related. So the shapes or the
+    indices may be in error at the usual sizes, and then others take their place.
+    """
+    usual, tried = list(sample_sizes(graph)), []
+    missing = filled = 0  # the sizes that were invalid and are not yet replaced; samples that have results
+    for n, values in enumerate(itertools.chain(usual, _other_sizes(graph))):
+        if n >= len(usual) and not missing:
+            return
+        if values in tried:
+            continue
+        tried.append(values)
+        try:
+            sized = graph.substitute(values)
+            inputs = sample_inputs(sized)
+        except FarmError:
+            missing += n < len(usual)
+            continue
+        yield values, sized, inputs
+        if any(node.type.size != 0 for node in sized.outputs):
+            filled += 1
+            missing -= n >= len(usual)
+    if missing and not filled:
+        raise Unverifiable("no sampled size and input is valid")
 
 
 def sample_sizes(graph: Graph) -> Iterator[dict[Symbol, int]]:
@@ -54,16 +86,50 @@ def affordable_sizes(graph: Graph, size: int, spread: int = 0) -> dict[Symbol, i
         size = size // 2 | size % 2
 
 
+def _other_sizes(graph: Graph) -> Iterator[dict[Symbol, int]]:
+    """For symbols that must be equal, or multiples of something, or in some order."""
+    for size in (24, 64, 5, 2, 1):
+        yield affordable_sizes(graph, size)
+    yield affordable_sizes(graph, ODD_DIMENSION, -2)
+    rng = np.random.default_rng(0)
+    for _ in range(RANDOM_SIZES):
+        yield {s: int(min(s.low + rng.choice((0, 1, 2, 3, 7, 16, 31)), s.bounds[1])) for s in graph.symbols}
+
+
 def sample_inputs(graph: Graph) -> list[Array]:
-    """Inputs for a graph with no symbols. If random ones give an index out of range, integers are zero."""
-    inputs = _draw_inputs(graph)
-    gathers = Graph(graph.inputs, tuple(node for node in graph.nodes if isinstance(node.op, _INDEXED)))
-    try:
-        ops.evaluate(gathers, inputs)
-    except FarmError:
-        inputs = [np.zeros_like(x) if x.dtype.kind in "iu" else x for x in inputs]
-        ops.evaluate(gathers, inputs)
-    return inputs
+    """Inputs for a graph with no symbols, at which every index is in range. Raises if none are found."""
+    indexed = [node for node in graph.nodes if isinstance(node.op, _INDEXED)]
+    indices = [node.inputs[2 if isinstance(node.op, ops.UpdateSlice) else 1] for node in indexed]
+    for inputs in _candidates(graph, set(topological_order(indices))):
+        if not indexed or is_defined(Graph(graph.inputs, tuple(indexed)), inputs):
+            return inputs
+    raise Unverifiable("no sampled input gives indices that are in range")
+
+
+def _candidates(graph: Graph, steering: Container[Node]) -> Iterator[list[Array]]:
+    """Random inputs, and then ones in which those that steer an index take ever fewer values.
+
+    Another kernel may have made one input from another, such as a row's maximum, which this one looks for.
+    Among few values, such relations hold by chance.
+    """
+    drawn, rng = _draw_inputs(graph), np.random.default_rng(0)
+    yield drawn
+
+    def coarse(node: Node, x: Array, values: Sequence[int] | None) -> Array:
+        if values is None or node not in steering:
+            return x
+        return np.asarray(rng.choice(values, x.shape)).astype(x.dtype)
+
+    for floats, others in itertools.product(_FEW_VALUES, repeat=2):
+        if floats or others:
+            yield [
+                coarse(node, x, floats if node.dtype.is_float else others)
+                for node, x in zip(graph.inputs, drawn, strict=True)
+            ]
+    for _ in range(RANDOM_INPUTS):
+        yield [
+            coarse(node, x, [int(rng.integers(-1, 4))]) for node, x in zip(graph.inputs, drawn, strict=True)
+        ]
 
 
 def _draw_inputs(graph: Graph) -> list[Array]:

@@ -9,10 +9,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 import numpy as np
 
 from farm import ops
+from farm.errors import FarmError
 from farm.ir import Array, DType, Graph, Node, Pattern
 
 MULTIPLE = 4
@@ -38,6 +40,17 @@ def compare(graph: Graph, parameters: Sequence[Array], results: Sequence[Array])
             for n, mismatch in wrong:
                 mismatch.drop_explained(run[n])
     return None
+
+
+def is_defined(graph: Graph, parameters: Sequence[Array]) -> bool:
+    """Whether every index is in range, in each precision that a kernel or `compare` may compute it in."""
+    try:
+        with np.errstate(all="ignore"):
+            _run(graph, parameters, None)
+        ops.evaluate(graph, parameters)
+    except FarmError:
+        return False
+    return True
 
 
 class _Mismatches:
@@ -99,7 +112,8 @@ def _flat(array: Array) -> Array:
 def _rounded_runs(graph: Graph, parameters: Sequence[Array]) -> Iterator[list[Array]]:
     rng = np.random.default_rng(0)
     for _ in range(JITTERED_RUNS):
-        yield _run(graph, parameters, rng)
+        with suppress(FarmError):  # the noise has put an index out of range
+            yield _run(graph, parameters, rng)
     yield ops.evaluate(graph, parameters)  # last, because NumPy is slow at the 16-bit floats
 
 

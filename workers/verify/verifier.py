@@ -11,7 +11,7 @@ from farm.errors import FarmError, GpuUnavailable
 from farm.ir import Array, Graph, document
 from farm.ir.target import Target
 from farm.runtime.call import call_kernel
-from farm.workers.verify.samples import sample_inputs, sample_sizes
+from farm.workers.verify.samples import samples
 from farm.workers.verify.tolerance import compare
 
 GARBAGE = 0x7B  # repeated, it is a huge number in every type
@@ -32,25 +32,13 @@ class Verifier:
         self._passed: set[tuple[object, ...]] = set()
 
     def fault(self, artifact: bytes) -> str | None:
-        checked = False
-        for values in sample_sizes(self._graph):
-            try:
-                fault = self._check(self._graph.substitute(values), list(values.values()), artifact)
-            except GpuUnavailable:
-                raise
-            except FarmError:  # ranges are widened, so at some sizes the shapes or the indices are in error
-                continue
-            if fault:
+        """Raises `Unverifiable` if there is no sample to run it on."""
+        for values, graph, inputs in samples(self._graph):
+            if fault := self._check(graph, list(values.values()), inputs, artifact):
                 return f"with {values}: {fault}" if values else fault
-            checked = True
-        if not checked:
-            raise FarmError(
-                "it cannot be verified: no sampled size or index is valid", hint="submit it without --verify"
-            )
         return None
 
-    def _check(self, graph: Graph, dims: list[int], artifact: bytes) -> str | None:
-        inputs = sample_inputs(graph)
+    def _check(self, graph: Graph, dims: list[int], inputs: list[Array], artifact: bytes) -> str | None:
         sizes = ops.static(*(node.type.bytes for node in graph.outputs))
         blocks = [np.full(size + GUARD_BYTES, GARBAGE, np.uint8) for size in sizes]
         outputs: list[Array] = [
