@@ -49,7 +49,13 @@ _X86_DOTS = (
 _x86 = partial(Target, backend="cpu", triple="x86_64-unknown-linux-gnu", dot_products=_X86_DOTS)
 # PTX 7.8 is the first with sm_90, and drivers from CUDA 11.8 on read it.
 _cuda = partial(
-    Target, backend="gpu", triple="nvptx64-nvidia-cuda", features=("ptx78",), vector_bytes=16, registers=255
+    Target,
+    backend="gpu",
+    triple="nvptx64-nvidia-cuda",
+    features=("ptx78",),
+    vector_bytes=16,
+    registers=255,
+    selects_bytes=False,  # NVPTX aborts on four of them, if the choice folds to one between 1 and 0
 )
 
 # From worst to best.

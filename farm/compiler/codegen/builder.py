@@ -140,6 +140,9 @@ class Value:
         a, b = f.matched(a, b, lanes=self.lanes)
         if self.number is not None:
             return a if self.number else b
+        if not f.target.selects_bytes and self.lanes > 1 and a.element in (DType.INT8, DType.UINT8):
+            wide = self.select(a.convert("zext", DType.UINT16), b.convert("zext", DType.UINT16))
+            return wide.convert("trunc", a.dtype)
         return f.pure(a.element, a.lanes, f"select {self}, {a}, {b}", self, a, b)
 
     def intrinsic(self, name: str, *others: Operand) -> Value:
@@ -256,12 +259,18 @@ class Function:
             self.effect(f"store {item}, {place}")
         return pointer
 
+    def variable(self, like: Value) -> Value:
+        """The address of room on the stack for one such value."""
+        entry = self._regions[0]
+        pointer = self._append(entry, None, 1, f"alloca {like.type}, align 16")
+        entry.lines.insert(0, entry.lines.pop())
+        return pointer
+
     def on_stack(self, x: Value) -> Value:
         """The address of a copy of `x`, which is made once, where `x` is."""
-        entry, key = self._regions[0], f"on stack {x}"
+        key = f"on stack {x}"
         if key not in x.region.known:
-            name = self._append(entry, None, 1, f"alloca {x.type}, align 16").text
-            entry.lines.insert(0, entry.lines.pop())
+            name = self.variable(x).text
             x.region.lines.append(f"store {x}, ptr {name}, align 16")
             x.region.known[key] = Value(self, x.region, name, None, 1)
         return x.region.known[key]

@@ -20,6 +20,7 @@ from farm.ir import DType, Graph, Node, Op, Pattern
 EXPENSIVE = 8  # in simple instructions: beyond this, loading a value beats computing it again
 MAX_DEPTH = 64
 RESHAPE_DEPTH = 16  # each reshape on a path multiplies the length of the index
+GATHER_DEPTH = 8  # the terms that check an index, which the emitter recurses through
 MAX_COPIES = 4  # of one node, under different indices
 
 _SIMPLE: tuple[Op, ...] = (
@@ -73,7 +74,7 @@ def materialised_nodes(graph: Graph, required: Collection[Node]) -> set[Node]:
                 unpacks |= operand.unpacks
         if node.op.pattern in (Pattern.ELEMENTWISE, Pattern.MOVEMENT):
             work += cost(node.op, node.dtype) if node.op.pattern is Pattern.ELEMENTWISE else 1
-        depth = 0 if is_unrolled else depth + (RESHAPE_DEPTH if _regroups(node) else 1)
+        depth = 0 if is_unrolled else depth + _depth(node)
         inlined[node] = _Inlined(anchor, min(work, EXPENSIVE * 2), depth, unpacks and not anchor)
 
     # A use is the stage that inlines a node, and the path of index changes that leads there.
@@ -90,6 +91,10 @@ def materialised_nodes(graph: Graph, required: Collection[Node]) -> set[Node]:
             )
             uses.setdefault(x, set()).update(paths if same_index else ((path, node) for path in paths))
     return stored
+
+
+def _depth(node: Node) -> int:
+    return GATHER_DEPTH if isinstance(node.op, ops.Gather) else RESHAPE_DEPTH if _regroups(node) else 1
 
 
 def _regroups(node: Node) -> bool:
