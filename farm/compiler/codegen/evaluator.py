@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from farm.compiler.codegen.arithmetic import Arithmetic
 from farm.compiler.codegen.builder import Loop, Value
 from farm.compiler.codegen.dots import add_dot_products
+from farm.compiler.codegen.long_sums import SumBlock
 from farm.compiler.codegen.memory import Memory
 from farm.compiler.loops.stage import Stage
 from farm.compiler.loops.terms import (
@@ -27,7 +28,7 @@ from farm.compiler.loops.terms import (
     extent,
 )
 from farm.ir import Dim, DType, Symbol
-from farm.ir.dims import substitute
+from farm.ir.dims import ceil_divide, minimum, substitute
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,16 @@ class Evaluator:
         with self._f.loop(self._memory.index(trips), carried, writes) as loop:
             yield loop, self._memory.bind(loop.counter, trips - 1)
         self._known = known
+
+    @contextmanager
+    def _loop_over_blocks(
+        self, steps: Dim, size: int, carried: Sequence[Value], *also_writes: Buffer
+    ) -> Iterator[tuple[Loop, SumBlock]]:
+        """The outer loop of a long sum, which takes `size` steps at a time."""
+        blocks = ceil_divide(steps, size)
+        with self._loop(blocks, carried, *also_writes) as (loop, n):
+            has_more = loop.counter + 1 < self._memory.index(blocks)
+            yield loop, SumBlock(n * size, minimum(size, steps - n * size), loop.counter > 0, has_more)
 
     def _store(self, stores: Sequence[Store], points: Sequence[Point]) -> None:
         # Every load comes before any store, as an output may lie over an input.

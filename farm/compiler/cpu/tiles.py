@@ -22,6 +22,7 @@ from farm import ops
 from farm.compiler.codegen.arithmetic import Arithmetic
 from farm.compiler.codegen.builder import Value
 from farm.compiler.codegen.evaluator import Evaluator, Point
+from farm.compiler.codegen.long_sums import BLOCK_STEPS, is_long
 from farm.compiler.codegen.memory import Memory
 from farm.compiler.codegen.shuffles import folded, transposed
 from farm.compiler.cpu import prefetch
@@ -40,7 +41,7 @@ from farm.compiler.loops.terms import (
     extent,
     unproved,
 )
-from farm.ir import Dim, DType, Expr, Symbol
+from farm.ir import Dim, DType, Expr, Symbol, dims
 from farm.ir.dims import ceil_divide, substitute, terms_of
 
 # Where a polynomial's constants must stay in registers, an epilogue has room for only this many vectors.
@@ -200,7 +201,11 @@ class StageEmitter(Evaluator):
             (r, (0, substitute(count, points[0].at)))
             for r, count in zip(reduce.binds, reduce.dims, strict=True)
         ]
-        totals = self._nest(loops, [Point({})], [identity] * (len(points) * slots), accumulate)
+        zeros = [identity] * (len(points) * slots)
+        if self._stage.contraction and is_long(reduce, dims.product(count for _, (_, count) in loops)):
+            totals = self._nest_in_blocks(loops, zeros, accumulate)
+        else:
+            totals = self._nest(loops, [Point({})], zeros, accumulate)
         results = []
         for m in range(len(points)):
             parts = totals[m * slots : (m + 1) * slots]
@@ -209,6 +214,29 @@ class StageEmitter(Evaluator):
             results += parts
         for point, result in zip(points, folded(results, combine) if horizontal else results, strict=True):
             self._known[self._key(reduce, point)] = result
+
+    def _nest_in_blocks(
+        self, loops: Sequence[tuple[Symbol, Span]], zeros: list[Value], body: Body
+    ) -> list[Value]:
+        """Run a long sum's loops. Inner ones stay whole while they fit in a block, and the next is cut."""
+        counts = [count for _, (_, count) in loops]
+        cut, size = len(loops) - 1, BLOCK_STEPS
+        while cut and (most := dims.bounds(counts[cut])[1]) <= size:
+            cut, size = cut - 1, size // max(int(most), 1)
+
+        def blocks(steps: list[Point], _: list[Value]) -> list[Value]:
+            with self._loop_over_blocks(counts[cut], size, [self._failed, *zeros]) as (loop, part):
+                self._failed = loop.carried[0]
+                inner = [(loops[cut][0], (part.first, part.count)), *loops[cut + 1 :]]
+                totals = part.totals(self._nest(inner, steps, zeros, body))
+                loop.carried = [self._failed, *totals]
+            self._failed, *totals = loop.carried
+            return totals
+
+        def outer(steps: list[Point], totals: list[Value]) -> list[Value]:
+            return [a + b for a, b in zip(totals, blocks(steps, totals), strict=True)]
+
+        return self._nest(loops[:cut], [Point({})], zeros, outer if cut else blocks)
 
     def _prefetch(self, accesses: Sequence[Load | Store], point: Point) -> None:
         for access in accesses:

@@ -15,6 +15,7 @@ from collections.abc import Iterable
 from farm import ops
 from farm.compiler.codegen.builder import Value
 from farm.compiler.codegen.evaluator import Point
+from farm.compiler.codegen.long_sums import BLOCK_STEPS, is_long
 from farm.compiler.gpu.block import Block, BlockEvaluator
 from farm.compiler.gpu.schedule import SIDE, THREADS, WARP, Product, Transposition
 from farm.compiler.loops.lower import unravel
@@ -106,14 +107,27 @@ class Multiplier(_Tiles):
         f, block, side, lanes = self._f, self._block, self._side, self._lanes
         trips = ceil_divide(product(self._sum.dims), self._depth)
         zeros = [f.constant(0, self._sum.dtype, lanes)] * (side * side // lanes)
-        with self._loop(trips, zeros, *self._tiles) as (loop, trip):
-            for n in range(len(self._tiles)):
-                self._fetch(n, trip * self._depth)
-            block.barrier()
-            for step in range(self._depth):
-                loop.carried = self._accumulate(step, loop.carried)
-            block.barrier()
-        sums = (vector.shuffle([lane]) for vector in loop.carried for lane in range(lanes))
+
+        def summed(first: Dim, count: Dim) -> list[Value]:
+            with self._loop(count, zeros, *self._tiles) as (loop, trip):
+                for n in range(len(self._tiles)):
+                    self._fetch(n, (first + trip) * self._depth)
+                block.barrier()
+                for step in range(self._depth):
+                    loop.carried = self._accumulate(step, loop.carried)
+                block.barrier()
+            return loop.carried
+
+        if is_long(self._sum, product(self._sum.dims)):
+            with self._loop_over_blocks(trips, BLOCK_STEPS // self._depth, zeros, *self._tiles) as (
+                loop,
+                part,
+            ):
+                loop.carried = part.totals(summed(part.first, part.count))
+            totals = loop.carried
+        else:
+            totals = summed(0, trips)
+        sums = (vector.shuffle([lane]) for vector in totals for lane in range(lanes))
         for row in range(side):
             down = self._along(0, block.thread // SIDE * side + row)
             points = [down | self._along(1, block.thread % SIDE + SIDE * column) for column in range(side)]

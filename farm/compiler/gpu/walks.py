@@ -15,6 +15,7 @@ from functools import partial
 
 from farm.compiler.codegen.builder import Value
 from farm.compiler.codegen.evaluator import Point
+from farm.compiler.codegen.long_sums import BLOCK_STEPS, is_long
 from farm.compiler.codegen.shuffles import folded
 from farm.compiler.codegen.sweeps import emit_sweep
 from farm.compiler.gpu.block import Block, BlockEvaluator
@@ -132,7 +133,17 @@ class _Walker(BlockEvaluator):
             return [total]
 
         identity = self._f.constant(reduce.identity, reduce.dtype, lanes)
-        (total,) = self._repeat(ceil_divide(length - self._member, walk.split), [identity], accumulate)
+        trips = ceil_divide(length - self._member, walk.split)
+
+        def summed(first: Dim, count: Dim) -> list[Value]:
+            return self._repeat(count, [identity], lambda trip, totals: accumulate(first + trip, totals))
+
+        if self._stage.contraction and is_long(reduce, length // walk.split):
+            with self._loop_over_blocks(trips, BLOCK_STEPS, [identity], self._block.exchange) as (loop, part):
+                loop.carried = part.totals(summed(part.first, part.count))
+            (total,) = loop.carried
+        else:
+            (total,) = summed(0, trips)
         if walk.is_horizontal:
             (total,) = folded([total], combine)
         return self._block.fold(total, self._apart, walk.split, combine)
