@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import lru_cache
 
 import numpy as np
 
@@ -71,13 +72,19 @@ def _take_piece(node: Node) -> Node | None:
     """A slice that is exactly one operand of a concatenation is that operand."""
     if not isinstance(node.op, ops.Slice) or not isinstance(joined := node.inputs[0].op, ops.Concat):
         return None
+    return _pieces(node.inputs[0], joined.axis).get(node.op)
+
+
+@lru_cache(maxsize=4)  # or a Split of a Concat would take quadratic time
+def _pieces(joined: Node, axis: int) -> dict[Op, Node]:
+    """A concatenation's operands, by the slice that takes each."""
+    pieces: dict[Op, Node] = {}
     start: Dim = 0
-    for piece in node.inputs[0].inputs:
-        starts = tuple(start if n == joined.axis else 0 for n in range(node.rank))
-        if node.op == ops.Slice(starts, (1,) * node.rank, piece.shape):
-            return piece
-        start += piece.shape[joined.axis]
-    return None
+    for piece in joined.inputs:
+        starts = tuple(start if n == axis else 0 for n in range(piece.rank))
+        pieces.setdefault(ops.Slice(starts, (1,) * piece.rank, piece.shape), piece)
+        start += piece.shape[axis]
+    return pieces
 
 
 def _broadcast_last(node: Node) -> Node | None:

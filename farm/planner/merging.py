@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from farm.ir import Dim, Graph, Node, Pattern
 from farm.ir.dims import typical
 from farm.ir.subgraph import Subgraph
-from farm.planner.scopes import MAX_NODES, Scope
+from farm.planner.scopes import MAX_NODES, Scope, room_for
 
 MAX_SIBLINGS = 4  # of a tensor's latest readers, which keeps the search linear
 
@@ -50,7 +50,7 @@ def merge_scopes(graph: Graph, scopes: list[Scope]) -> list[Scope]:
         [output] = scope.outputs
         patterns = {node.op.pattern for node in scope.body.nodes}
         cluster = clusters[output] = _Cluster(
-            [scope], position, _extent(scope), patterns, len(scope.body.nodes)
+            [scope], position, _extent(scope), patterns, sum(map(room_for, scope.body.nodes))
         )
         for producer in (clusters[x] for x in scope.operands if x in clusters):
             cluster.producers[producer] = producer.consumers[cluster] = None

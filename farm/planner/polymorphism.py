@@ -1,21 +1,27 @@
-"""Shape polymorphism for the `init` routine, so that weights of many sizes share one kernel.
+"""Turning a scope's numbers into symbols, so that many scopes share one kernel.
 
-A kernel that runs once takes longer to build than to run. So its large sizes become symbols:
+A kernel of the `init` routine takes longer to build than to run. So its large sizes become symbols:
 
     Pack(w[384, 1536])    becomes    Pack(w[16*a, 16*b]),  launched with a = 24 and b = 96
+
+So do the starts of the slices of a tensor that is cut into very many, as by a wide Split.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Container, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
 from farm import ops
 from farm.errors import FarmError
-from farm.ir import Dim, Graph, Node, Parameter, Shape, Symbol
+from farm.ir import Dim, Graph, Node, Parameter, Pattern, Shape, Symbol
 from farm.ir.dims import at_most, exact_quotient, product
+
+MAX_SLICES = 64  # of one tensor, that may each have a kernel of their own
+_STREAMING = (Pattern.LEAF, Pattern.VIEW, Pattern.ELEMENTWISE, Pattern.MOVEMENT)
 
 
 def with_symbolic_sizes(scope: Graph) -> tuple[Graph, dict[Symbol, int]]:
@@ -40,6 +46,34 @@ def with_symbolic_sizes(scope: Graph) -> tuple[Graph, dict[Symbol, int]]:
                 return scope, {}
         return scope.through(new), {symbol: size // ops.PANEL for size, symbol in symbols.items()}
     return scope, {}
+
+
+def widely_sliced(graph: Graph) -> set[Node]:
+    """The tensors of which there are too many slices to give each a kernel."""
+    counts = Counter(node.inputs[0] for node in graph.nodes if isinstance(node.op, ops.Slice))
+    return {node for node, count in counts.items() if count > MAX_SLICES}
+
+
+def with_symbolic_starts(scope: Graph, sliced: Container[Node]) -> tuple[Graph, dict[Symbol, Dim]]:
+    """The scope with a symbol for each start of a slice of these parameters, and those symbols' values.
+
+    Such a slice must test its bounds, which only a scope that just streams through its data can afford.
+    """
+    values: dict[Symbol, Dim] = {}
+
+    def symbolic(start: Dim, count: Dim, size: Dim) -> Dim:
+        if count == size or not at_most(0, start):
+            return start
+        values[symbol := Symbol(f"start#{len(values)}", 0)] = start
+        return symbol
+
+    def rule(_: Node, node: Node) -> Node:
+        if not isinstance(op := node.op, ops.Slice) or (x := node.inputs[0]) not in sliced:
+            return node
+        return replace(op, starts=tuple(map(symbolic, op.starts, op.shape, x.shape)))(x, name=node.name)
+
+    is_light = all(node.op.pattern in _STREAMING for node in scope.nodes)
+    return scope.rewrite(rule) if is_light else scope, values
 
 
 def _always_fits(cut: ops.Slice, operand: Shape) -> bool:

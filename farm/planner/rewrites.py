@@ -13,6 +13,8 @@ from farm import ops
 from farm.ir import Graph, Node
 from farm.ops.simplify import simplify
 from farm.planner.attention import skip_hidden_keys, state_attention
+from farm.planner.branches import defer_index_checks
+from farm.planner.concatenations import narrow_concatenations
 from farm.planner.convolutions import lower_convolutions
 from farm.planner.hoisting import constant_nodes, hoist_constants, wide_constants
 from farm.planner.integers import use_integers
@@ -38,7 +40,7 @@ def rewrite(graph: Graph) -> tuple[Graph, list[Node]]:
     graph = lower_convolutions(graph, () if graph.exact else wide_constants(graph))
     for each in (pack_matrices, _rewrite_bodies):
         graph = each(graph, constant_nodes(graph))
-    return hoist_constants(graph)
+    return hoist_constants(narrow_concatenations(graph))
 
 
 def _rewrite_bodies(graph: Graph, constants: Container[Node]) -> Graph:
@@ -55,7 +57,8 @@ def _rewrite_bodies(graph: Graph, constants: Container[Node]) -> Graph:
         hoisted: list[Node] = []
         for body in op.bodies:
             inputs, weights = (tuple(body.inputs[n] for n in chosen) for chosen in (varying, fixed))
-            remainder, stored = rewrite(replace(body, inputs=inputs, weights=weights, exact=graph.exact))
+            weighted = replace(body, inputs=inputs, weights=weights, exact=graph.exact)
+            remainder, stored = rewrite(defer_index_checks(weighted))
             actual = {body.inputs[n]: operands[n] for n in fixed}
             remainders.append(remainder)
             hoisted += Graph(weights, tuple(stored)).replace_tensors(actual).outputs

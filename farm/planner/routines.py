@@ -10,7 +10,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 
@@ -28,7 +28,7 @@ from farm.ops.simplify import simplify
 from farm.planner.arena import assign_slots
 from farm.planner.link import bind
 from farm.planner.names import names_in
-from farm.planner.polymorphism import with_symbolic_sizes
+from farm.planner.polymorphism import widely_sliced, with_symbolic_sizes, with_symbolic_starts
 from farm.planner.scopes import Boundary
 from farm.planner.steps import Step, copy_of, make_steps
 from farm.runtime.plan import (
@@ -106,9 +106,19 @@ class Writer:
         return Buffer(Space.CELL, next(self._cells))
 
     def launch(
-        self, scope: Graph, inputs: Sequence[Buffer], outputs: Sequence[Buffer], reason: Boundary
+        self,
+        scope: Graph,
+        inputs: Sequence[Buffer],
+        outputs: Sequence[Buffer],
+        reason: Boundary,
+        sliced: Collection[Node] = (),
     ) -> None:
-        general, sizes = with_symbolic_sizes(scope) if self._runs_once else (scope, {})
+        """`sliced` are the scope's parameters of which many scopes take a slice."""
+        sizes: Mapping[Symbol, Dim]
+        if sliced:
+            general, sizes = with_symbolic_starts(scope, sliced)
+        else:
+            general, sizes = with_symbolic_sizes(scope) if self._runs_once else (scope, {})
         canonical, binding = canonicalise(general)
         data = document.encode(canonical)
         key = document.digest(data)
@@ -130,11 +140,13 @@ class Writer:
         steps, buffers = make_steps(graph, outputs, self._fuse)
         buffers |= zip(graph.parameters, parameters, strict=True)
         buffers |= self._place(steps, buffers)
+        wide = widely_sliced(graph)
         for step in steps:
             reads, written = ([buffers[x] for x in tensors] for tensors in (step.reads, step.written))
             match step.work:
                 case Graph() as scope:
-                    self.launch(_with_aliases(scope, reads, written), reads, written, step.reason)
+                    sliced = {x for x, read in zip(scope.parameters, step.reads, strict=True) if read in wide}
+                    self.launch(_with_aliases(scope, reads, written), reads, written, step.reason, sliced)
                 case Node(op=ops.Match(dim=dim)) as node:
                     self._match(node, dim, reads[0])
                 case Node(op=ops.Switch() as switch) as node:

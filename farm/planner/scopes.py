@@ -12,6 +12,11 @@ from farm.ir.subgraph import Subgraph
 MAX_NODES = 100
 
 
+def room_for(node: Node) -> int:
+    """How many of a scope's `MAX_NODES` it takes. A wide one takes more, to limit the kernel's parameters."""
+    return len(node.inputs) // 2 if isinstance(node.op, ops.Concat) and node.inputs[1:] else 1
+
+
 class Boundary(StrEnum):
     """Why a node's result is written to memory, and so ends a scope."""
 
@@ -24,6 +29,7 @@ class Boundary(StrEnum):
     SECOND_DENSE = "the scope that reads it already has a dense MatMul"
     FULL = "the scope that reads it is full"
     LONG_VIEW = "it ends a chain of views too long to repeat"
+    WIDE = "it is part of a Concat with too many operands for one kernel"
     WHOLE = "the input is one kernel"
     COPY = "it copies a tensor that lies elsewhere"
 

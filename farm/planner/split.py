@@ -18,9 +18,10 @@ from farm import ops
 from farm.ir import Graph, Node, Op, Pattern, topological_order
 from farm.ir.dims import typical
 from farm.ir.subgraph import Subgraph
+from farm.planner.concatenations import is_branch
 from farm.planner.encodings import is_decoding
 from farm.planner.merging import merge_scopes
-from farm.planner.scopes import MAX_NODES, Boundary, Scope
+from farm.planner.scopes import MAX_NODES, Boundary, Scope, room_for
 
 MAX_REPEATED_VIEWS = 16  # in a row
 MAX_REPEATED_STEPS, MIN_INFLATION = 24, 16  # of a formula that is repeated in place of being stored
@@ -122,6 +123,8 @@ def _boundaries(graph: Graph, fuse: bool) -> dict[Node, Boundary]:
             return Boundary.UNFUSED
         if node.op.pattern is Pattern.VIEW:
             return Boundary.LONG_VIEW if node in long_views else None
+        if is_branch(graph, node):
+            return Boundary.WIDE
         use = uses[node]
         if node in weights or (
             isinstance(node.op, ops.Dequantize) and is_decoding(node) and not use.through_dense
@@ -147,7 +150,7 @@ def _boundaries(graph: Graph, fuse: bool) -> dict[Node, Boundary]:
             uses[node] = _Use(_Growing())
         use, dense = uses.pop(node), is_dense(node)
         if use.scope is not None:
-            use.scope.size += 1
+            use.scope.size += room_for(node)
             use.scope.has_epilogue |= node in epilogue_ends
             use.scope.has_dense |= dense
         reduces = node.op.pattern in (Pattern.REDUCE, Pattern.CONTRACTION)
