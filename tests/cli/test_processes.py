@@ -76,7 +76,7 @@ def test_a_job_that_kills_its_process_fails_alone(cli, monkeypatch):
         "build = compiler.build\n"
         "compiler.build = lambda k, *x: os.kill(os.getpid(), 9) if b'Mul' in k else build(k, *x)\n"
     )
-    monkeypatch.setenv("PYTHONPATH", str(Path("site").absolute()))
+    monkeypatch.setenv("PYTHONPATH", str(Path("site").absolute()), prepend=":")
     write_kernels(3)
     write_kernel(Path("in/deadly.json"), op="Mul")
     first = farm_process("submit", "in")

@@ -52,6 +52,18 @@ def test_a_long_chain_of_indices():
     assert run_formula(chain, HOST, (np.arange(9) + 1) % 9, np.array([0, 1])).tolist() == [70 % 9, 71 % 9]
 
 
+def test_a_long_chain_of_functions_under_a_deep_caller():
+    def chain(x):
+        for _ in range(100):
+            x = ops.Tanh(x)
+        return ops.Floor(x)
+
+    def nested(depth):
+        return nested(depth - 1) if depth else run_formula(chain, HOST, np.float32([-1, 1]))
+
+    assert nested(300).tolist() == [-1, 0]
+
+
 def test_an_abort_fails_the_compile_and_not_its_caller(monkeypatch, tmp_path):
     with monkeypatch.context() as patch:
         patch.setattr(cpu, "emit_module", lambda *_: FATAL)

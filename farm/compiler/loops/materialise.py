@@ -14,6 +14,7 @@ from collections.abc import Collection, Hashable
 from dataclasses import dataclass
 
 from farm import ops
+from farm.compiler.loops.lower import APPROXIMATED
 from farm.compiler.loops.matmuls import WordMatMul
 from farm.ir import DType, Graph, Node, Op, Pattern
 
@@ -21,6 +22,7 @@ EXPENSIVE = 8  # in simple instructions: beyond this, loading a value beats comp
 MAX_DEPTH = 64
 RESHAPE_DEPTH = 16  # each reshape on a path multiplies the length of the index
 GATHER_DEPTH = 8  # the terms that check an index, which the emitter recurses through
+FUNCTION_DEPTH = 3  # with the casts around it, if it is computed in float64
 MAX_COPIES = 4  # of one node, under different indices
 
 _SIMPLE: tuple[Op, ...] = (
@@ -94,7 +96,9 @@ def materialised_nodes(graph: Graph, required: Collection[Node]) -> set[Node]:
 
 
 def _depth(node: Node) -> int:
-    return GATHER_DEPTH if isinstance(node.op, ops.Gather) else RESHAPE_DEPTH if _regroups(node) else 1
+    if isinstance(node.op, ops.Gather):
+        return GATHER_DEPTH
+    return FUNCTION_DEPTH if node.op in APPROXIMATED else RESHAPE_DEPTH if _regroups(node) else 1
 
 
 def _regroups(node: Node) -> bool:

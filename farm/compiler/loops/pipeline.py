@@ -32,6 +32,7 @@ from farm.ir.dims import product
 from farm.ir.target import Target
 
 MAX_TERMS = 200  # LLVM's time grows faster than a loop body does
+MAX_FUSED_DEPTH = 100  # the emitter recurses, and takes four of Python's frames for each term
 MAX_DISTANCE = 32  # between stages that are joined, which keeps the search linear
 
 
@@ -159,7 +160,7 @@ def _fused(first: Stage, second: Stage) -> Stage | None:
         return None
     second = second.rewrite(lambda t: values.get((t.buffer, t.dims), t) if isinstance(t, Load) else t)
     joined = Stage(second.axes, first.stores + second.stores)
-    return joined if len(joined.reduces) <= 1 else None
+    return joined if len(joined.reduces) <= 1 and joined.depth <= MAX_FUSED_DEPTH else None
 
 
 def _visited_once(plain: Stage, reducing: Stage) -> Dim | None:

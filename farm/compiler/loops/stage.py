@@ -71,6 +71,14 @@ class Stage:
     def terms(self) -> list[Term]:
         return subterms(store.value for store in self.stores)
 
+    @property
+    def depth(self) -> int:
+        """The length of its longest chain of terms."""
+        depths: dict[Term, int] = {}
+        for term in self.terms:
+            depths[term] = 1 + max(map(depths.__getitem__, term.args), default=0)
+        return max(depths.values(), default=0)
+
     @cached_property
     def loads(self) -> list[Load]:
         return [term for term in self.terms if isinstance(term, Load)]
