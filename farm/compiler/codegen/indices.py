@@ -23,6 +23,7 @@ class Indices:
         self.function = function
         self.values: dict[Symbol, Value] = {}
         self._serial = itertools.count()
+        self._binaries: dict[tuple[object, ...], Value] = {}  # a tile's indices share their divisions
 
     def bind(self, value: Value, most: Dim) -> Symbol:
         """A new symbol for a value between zero and `most`."""
@@ -57,6 +58,12 @@ class Indices:
         if isinstance(atom, Symbol):
             return self.values[atom]
         assert isinstance(atom, Binary)
+        key = atom.key, *map(self.values.__getitem__, atom.symbols)
+        if key not in self._binaries:
+            self._binaries[key] = self._binary(atom)
+        return self._binaries[key]
+
+    def _binary(self, atom: Binary) -> Value:
         left, right = self.index(atom.left), self.index(atom.right)
         if not isinstance(atom, FloorDiv):
             return left.intrinsic("smin" if isinstance(atom, Min) else "smax", right)

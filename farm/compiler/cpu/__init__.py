@@ -13,6 +13,7 @@ from farm.compiler.cpu.schedule import Schedule, choose_schedule
 from farm.compiler.loops.groups import make_groups
 from farm.compiler.loops.pipeline import make_stages, open_sizes
 from farm.ir import document
+from farm.ir.collector import uncollected
 from farm.ir.target import Target
 from farm.runtime.loader import undefined_symbols
 
@@ -48,6 +49,7 @@ class Lowered:
         return artifact
 
 
+@uncollected()
 def build(kernel: bytes, target: Target, schedule: str) -> bytes:
     return Lowered(kernel, target).build(schedule)
 

@@ -12,6 +12,7 @@ from farm.compiler.gpu.schedule import THREADS, can_join, choose_schedules
 from farm.compiler.loops.groups import make_groups
 from farm.compiler.loops.pipeline import arguments, make_stages, open_sizes
 from farm.ir import document
+from farm.ir.collector import uncollected
 from farm.ir.target import Target
 from farm.runtime.cuda.abi import Header
 
@@ -28,6 +29,7 @@ class Scheduled:
         return emit_module(self.schedules, count, self._symbols, open_sizes(self._graph), self._target)
 
 
+@uncollected()
 def build(kernel: bytes, target: Target, schedule: str) -> bytes:
     header, text = Scheduled(kernel, target).module()
     return header.line() + emit_assembly(text, target).encode()
