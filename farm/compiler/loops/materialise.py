@@ -14,6 +14,7 @@ from collections.abc import Collection, Hashable
 from dataclasses import dataclass
 
 from farm import ops
+from farm.compiler.loops.lower import APPROXIMATED
 from farm.compiler.loops.matmuls import WordMatMul
 from farm.ir import DType, Graph, Node, Op, Pattern
 from farm.ir.dims import typical
@@ -21,6 +22,8 @@ from farm.ir.dims import typical
 EXPENSIVE = 8  # in simple instructions: beyond this, loading a value beats computing it again
 MAX_DEPTH = 64
 RESHAPE_DEPTH = 16  # each reshape on a path multiplies the length of the index
+GATHER_DEPTH = 8  # the terms that check an index, which the emitter recurses through
+FUNCTION_DEPTH = 3  # with the casts around it, if it is computed in float64
 MAX_COPIES = 4  # of one node, under different indices
 MIN_INFLATION = 16  # a simple formula this much larger than what it reads is computed again, not stored
 
@@ -80,7 +83,7 @@ def materialised_nodes(graph: Graph, required: Collection[Node]) -> set[Node]:
                 unpacks |= operand.unpacks
         if node.op.pattern in (Pattern.ELEMENTWISE, Pattern.MOVEMENT):
             work += cost(node.op, node.dtype) if node.op.pattern is Pattern.ELEMENTWISE else 1
-        depth = 0 if is_unrolled else depth + (RESHAPE_DEPTH if _regroups(node) else 1)
+        depth = 0 if is_unrolled else depth + _depth(node)
         read = typical(node.type.size)
         if _is_simple(node):
             read = max(typical(x.type.size) if x in stored else inlined[x].read for x in node.inputs)
@@ -105,6 +108,12 @@ def materialised_nodes(graph: Graph, required: Collection[Node]) -> set[Node]:
 def _is_simple(node: Node) -> bool:
     is_cheap = node.op.pattern is Pattern.ELEMENTWISE and cost(node.op, node.dtype) < EXPENSIVE
     return is_cheap or node.op.pattern is Pattern.VIEW
+
+
+def _depth(node: Node) -> int:
+    if isinstance(node.op, ops.Gather):
+        return GATHER_DEPTH
+    return FUNCTION_DEPTH if node.op in APPROXIMATED else RESHAPE_DEPTH if _regroups(node) else 1
 
 
 def _regroups(node: Node) -> bool:
