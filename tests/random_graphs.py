@@ -8,7 +8,7 @@ import numpy as np
 from farm import ops
 from farm.errors import FarmError
 from farm.ir import DType, Graph, Op, Symbol, TensorType, parameter
-from farm.ir.dims import substitute
+from farm.ir.dims import minimum, product, substitute
 from farm.workers.expanders import expand
 
 SIZES = (1, 1, 2, 3, 4, 5, 7, 8, 16, 17, 33, 67)
@@ -266,6 +266,23 @@ class _Builder:
         updates = self.parameter(x.dtype, [count, *x.shape[1:]])
         return ops.scatter(x, indices, updates, self.random.choice(list(ops.Combine)), mode)
 
+    def sort(self, x):
+        if not x.rank:
+            return None
+        size = x.shape[-1]
+        rows = ops.reshape(x, (product(x.shape[:-1]), size))
+        count = minimum(self.size(), size) if self.chance(0.7) else size
+        return ops.ArgSort(count, self.chance(0.5))(rows)
+
+    def boxes(self, x):
+        count = self.size()
+        if x.rank == 4:
+            op = ops.PoolBoxes((2, self.random.randint(1, 3)), self.random.randint(0, 2), self.chance(0.3))
+            return op(x, self.parameter(x.dtype, (count, 4)), self.parameter(DType.INT64, [count]))
+        rows, threshold = x.shape[:1] or (2,), self.parameter(x.dtype, ())
+        counts, limit = (self.parameter(DType.INT64, shape) for shape in (rows, ()))
+        return ops.Suppress()(self.parameter(x.dtype, (*rows, count, 4)), counts, limit, threshold)
+
     def transform(self, x):
         axes = [axis for axis, size in enumerate(x.shape) if size in (2, 3, 4, 5)]
         if not axes:
@@ -349,6 +366,8 @@ class _Builder:
         pack: 1,
         transform: 2,
         scan: 1,
+        sort: 1,
+        boxes: 1,
         scatter: 1,
         function: 12,
         activation: 2,

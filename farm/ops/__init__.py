@@ -2,6 +2,7 @@
 
 from farm.ops.arithmetic import *
 from farm.ops.attention import *
+from farm.ops.boxes import *
 from farm.ops.build import *
 from farm.ops.caches import *
 from farm.ops.composites import *
@@ -18,5 +19,6 @@ from farm.ops.reductions import *
 from farm.ops.reference import *
 from farm.ops.sequential import *
 from farm.ops.sliding import *
+from farm.ops.sorting import *
 from farm.ops.training import *
 from farm.ops.winograd import *

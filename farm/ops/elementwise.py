@@ -140,3 +140,19 @@ class Cast(Op, pattern=Pattern.ELEMENTWISE):
         wide, limits = np.nan_to_num(x.astype(np.float64)), np.iinfo(to)
         over = wide >= float(limits.max)
         return np.where(over, to.type(limits.max), np.where(over, 0, np.maximum(wide, limits.min)).astype(to))
+
+
+class BitCast(Op, pattern=Pattern.ELEMENTWISE):
+    """The bits of a `source`, read as a `dtype` of the same size."""
+
+    source: DType  # stated, because an operand may be carried in a wider type than its own
+    dtype: DType
+
+    def infer(self, x: TensorType) -> TensorType:
+        common_dtype((x,), NUMBERS & {self.source})
+        if self.dtype.size != x.dtype.size or self.dtype is DType.BOOL:
+            raise FarmError(f"the bits of {x.dtype} cannot be read as {self.dtype}")
+        return TensorType(self.dtype, x.shape)
+
+    def reference(self, x: Array) -> Array:
+        return np.asarray(x, self.source.numpy).view(self.dtype.numpy)

@@ -18,7 +18,8 @@ def current_page():
     direct = set(CONVERTERS) & official
     inlined = {op for op in standard - direct if defining_schema(op, opset)}
     groups = {"Read directly": direct, "Inlined": inlined, "Refused": standard - direct - inlined}
-    groups["ONNX Runtime's own"] = {op.removeprefix("com.microsoft.") for op in set(CONVERTERS) - official}
+    others = {op for op in set(CONVERTERS) - official if not op.startswith("ai.onnx.")}
+    groups["ONNX Runtime's own"] = {op.removeprefix("com.microsoft.") for op in others}
     rows = [f"| {how} ({len(ops)}) | {', '.join(sorted(ops))} |\n" for how, ops in groups.items()]
     return "".join([PAGE.read_text().partition(HEADER)[0], f"{HEADER}{opset} | Ops |\n|---|---|\n", *rows])
 

@@ -158,6 +158,11 @@ def _rounding_error(node: Node, operands: Sequence[Array], result: Array) -> Arr
         # Done in the reference's order, but a product may be fused into each step.
         rounds = op.combine in (ops.Combine.ADD, ops.Combine.MULTIPLY)
         size = rounds * ops.apply_reference(node, [np.abs(x) if x.dtype.kind == "f" else x for x in operands])
+    elif isinstance(op, ops.PoolBoxes):
+        # A sample's place is rounded, which moves its weights by as much.
+        x, boxes, _ = operands
+        reach = np.abs(boxes).sum(1).reshape(-1, 1, 1, 1)
+        size = (JITTER_ULPS + reach) * np.abs(x).max((0, 1, 2), initial=0, where=np.isfinite(x))
     elif op in (ops.Add, ops.Sub):
         # Fused with a multiplication, it sees a computed operand before it is rounded.
         computed = [np.abs(x) for x, source in zip(operands, node.inputs, strict=True) if source.inputs]

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from farm import ops
 from farm.compiler.codegen import maths
 from farm.compiler.codegen.builder import Value
-from farm.compiler.codegen.conversions import Conversions
+from farm.compiler.codegen.conversions import Conversions, stored_type
 from farm.compiler.loops.terms import Decay, Larger
 from farm.ir import DType, Op
 
@@ -121,6 +121,8 @@ class Arithmetic(Conversions):
     def apply(self, op: Op, *args: Value) -> Value:
         if isinstance(op, ops.Cast):
             return self.cast(args[0], op.dtype)
+        if isinstance(op, ops.BitCast):
+            return self.widen(self.narrow(args[0], op.source).bitcast(stored_type(op.dtype)), op.dtype)
         if isinstance(op, ops.Quantize):
             return self._quantise(op, *args)
         if (

@@ -49,6 +49,11 @@ class Evaluator:
         self._f = memory.function
         self._known: dict[tuple[object, ...], Value] = {}
 
+    def scalar(self, term: Term) -> Value:
+        """The present value of a term that depends on none of the stage's axes."""
+        self._known = {}
+        return self._value(term, Point({}))
+
     def _fail(self, fault: Value, point: Point) -> None:
         """Report an index out of range, if `fault` is true."""
         raise NotImplementedError

@@ -152,7 +152,13 @@ def _task(n: int, loop: _Loop, shared: Layout, symbols: Sequence[Symbol], target
     failed = f.constant(0, DType.BOOL)
     if group.sweep:
         [failed] = emit_sweep(
-            group.sweep, group.stages, memory, task, lambda k, x: [emitters[k].emit({}, *x)], [failed]
+            group.sweep,
+            group.stages,
+            memory,
+            task,
+            lambda k, x: [emitters[k].emit({}, *x)],
+            lambda k, term: emitters[k].scalar(term),
+            [failed],
         )
     else:
         for emitter in emitters[: group.blocking.first if group.blocking else None]:

@@ -19,7 +19,7 @@ from farm.compiler.codegen.shuffles import folded
 from farm.compiler.codegen.sweeps import emit_sweep
 from farm.compiler.gpu.block import Block, BlockEvaluator
 from farm.compiler.gpu.schedule import THREADS, WARP, Rows, Swept, Walk
-from farm.compiler.loops.terms import Reduce, extent, unproved
+from farm.compiler.loops.terms import Load, Reduce, Term, extent, subterms, unproved
 from farm.ir import Dim, Symbol
 from farm.ir.dims import ceil_divide, product, substitute
 
@@ -62,7 +62,14 @@ def emit_swept(swept: Swept, block: Block) -> Dim:
         block.barrier()
         return []
 
-    emit_sweep(sweep, [walk.stage for walk in swept.walks], memory, task, emit, [], [block.exchange.memory])
+    def evaluate(n: int, term: Term) -> Value:
+        value = walkers[n].scalar(term)
+        if any(isinstance(x, Load) for x in subterms([term])):
+            block.barrier()  # every thread must have read it before one of them stores again
+        return value
+
+    stages = [walk.stage for walk in swept.walks]
+    emit_sweep(sweep, stages, memory, task, emit, evaluate, [], [block.exchange.memory])
     return blocks
 
 

@@ -38,7 +38,7 @@ _ANCHORS = (Pattern.REDUCE, Pattern.CONTRACTION)
 
 def cost(op: object, dtype: DType) -> int:
     """Roughly how many instructions an elementwise op takes."""
-    return 1 if op in _SIMPLE or isinstance(op, ops.Cast) or dtype is DType.BOOL else EXPENSIVE
+    return 1 if op in _SIMPLE or isinstance(op, ops.Cast | ops.BitCast) or dtype is DType.BOOL else EXPENSIVE
 
 
 @dataclass(frozen=True)
@@ -101,6 +101,8 @@ def _regroups(node: Node) -> bool:
 def _must_store(x: Node, operand: _Inlined, reader: Node, anchor: Node | None) -> bool:
     if isinstance(reader.op, ops.Concat):
         return False  # each of its operands gets a stage anyway
+    if isinstance(reader.op, ops.PoolBoxes) and x is reader.inputs[0]:
+        return True  # each pixel is read many times, as a vector of channels
     reads_once = reader.op.pattern is Pattern.REDUCE or isinstance(
         reader.op, ops.Slice | ops.Pad | ops.Pack | ops.Words
     )

@@ -56,6 +56,18 @@ class Sweep:
     blocks: Blocks | None = None
 
 
+@dataclass(frozen=True, eq=False)
+class Scope:
+    """`for symbol < value`, or else `let symbol = value`, around consecutive stages of a sweep.
+
+    `value` is an int64 that is the same for all of a task's threads. It may load only private buffers.
+    """
+
+    symbol: Symbol
+    value: Term
+    is_loop: bool
+
+
 @dataclass(frozen=True)
 class Stage:
     """Stores made at every point of `axes`. The points are independent, except along `ordered`."""
@@ -66,6 +78,7 @@ class Stage:
     sweep: Sweep | None = None
     repeats: bool = False  # for each block of its sweep
     prefetches: tuple[Load, ...] = ()  # what later stages will read, to ask for at each step of its reduction
+    within: tuple[Scope, ...] = ()  # outermost first
 
     @cached_property
     def terms(self) -> list[Term]:

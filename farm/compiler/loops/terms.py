@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -55,6 +55,10 @@ class Buffer:
         return (self.overwrites or self).name
 
 
+def _operator(op: Op) -> Callable[[Term, Term | float], Term]:
+    return lambda left, right: apply(op, left, left.like(right))
+
+
 @dataclass(frozen=True, eq=False)
 class Term:
     """One scalar, as a function of loop axes. Terms share subterms, and compare by identity."""
@@ -69,6 +73,25 @@ class Term:
         """The term's free symbols."""
         found = dict.fromkeys([*symbols_of(self.dims), *(s for arg in self.args for s in arg.symbols)])
         return tuple(symbol for symbol in found if symbol not in self.binds)
+
+    def like(self, value: Term | float) -> Term:
+        """A number as a constant of this term's dtype."""
+        return value if isinstance(value, Term) else Number(self.dtype, value)
+
+    __add__, __sub__, __mul__ = _operator(ops.Add), _operator(ops.Sub), _operator(ops.Mul)
+    __truediv__, __lshift__, __rshift__ = (
+        _operator(ops.Div),
+        _operator(ops.ShiftLeft),
+        _operator(ops.ShiftRight),
+    )
+    __and__, __or__, __xor__ = _operator(ops.And), _operator(ops.Or), _operator(ops.Xor)
+    __lt__ = _operator(ops.Less)
+
+    def __gt__(self, other: Term | float) -> Term:
+        return self.like(other) < self
+
+    def __invert__(self) -> Term:
+        return apply(ops.Not, self)
 
 
 @dataclass(frozen=True, eq=False)
@@ -161,7 +184,7 @@ class Store:
 
 
 def apply(op: Op, *args: Term) -> Term:
-    if isinstance(op, ops.Cast):
+    if isinstance(op, ops.Cast | ops.BitCast):
         return Apply(op.dtype.computed, op, args=args)
     compares = op in (ops.Equal, ops.Less, ops.LessEqual)
     return Apply(DType.BOOL if compares else args[-1].dtype, op, args=args)

@@ -1,6 +1,7 @@
 """The stages that write one materialised node into its buffer.
 
-Most nodes take one loop over their elements. Attention, and ops such as these, have loops of their own:
+Most nodes take one loop over their elements. Attention, sorting, the ops on boxes, and ops such as these,
+have loops of their own:
 
     Concat(Exp(a[3]), b[5])    for i < 3:  y[i] = Exp(a[i])
                                for i < 5:  y[i + 3] = b[i]
@@ -14,7 +15,7 @@ from collections.abc import Iterator
 from functools import cache, partial, reduce
 
 from farm import ops
-from farm.compiler.loops import attention
+from farm.compiler.loops import attention, boxes, sorting
 from farm.compiler.loops.lower import Index, Lowering, broadcast_index, flat_axis, ravel, unravel
 from farm.compiler.loops.stage import Stage
 from farm.compiler.loops.terms import (
@@ -45,6 +46,12 @@ def write_stages(node: Node, buffer: Buffer, lowering: Lowering) -> Iterator[Sta
             yield from _scatter(node.op, node, buffer, lowering)
         case ops.UpdateSlice():
             yield from _update_slice(node.op.axis, node, buffer, lowering)
+        case ops.ArgSort():
+            yield from sorting.stages(node.op, node.inputs[0], buffer, lowering)
+        case ops.Suppress():
+            yield from boxes.suppress(node, buffer, lowering)
+        case ops.PoolBoxes():
+            yield from boxes.pool(node.op, node, buffer, lowering)
         case _ if path := attention.path_to(node, lowering):
             yield from attention.stages(path, buffer, lowering)
         case ops.Transform():

@@ -18,7 +18,7 @@ from onnx import (
 from onnx.shape_inference import InferenceError
 
 from farm.errors import FarmError
-from farm.formats.onnx.nodes import subgraphs
+from farm.formats.onnx.nodes import op_of, subgraphs
 from farm.formats.onnx.tensors import code_of
 from farm.ir import Node
 
@@ -37,7 +37,8 @@ class LocalFunctions:
 def defining_schema(op: str, opset: int) -> Any:
     """The schema of a standard op that the onnx package has a body for, and otherwise None."""
     try:
-        schema: Any = defs.get_schema(op, opset)
+        domain, _, name = op.rpartition(".")
+        schema: Any = defs.get_schema(name, opset, domain)
     except (defs.SchemaError, TypeError):  # protobuf gives bytes for what is not UTF-8
         return None
     is_random = any(name == "seed" for name in schema.attributes)
@@ -48,7 +49,7 @@ def defining_schema(op: str, opset: int) -> Any:
 
 def standard_body(node: NodeProto, opset: int, operands: Sequence[Node | None]) -> FunctionProto:
     """The onnx package's definition of a node's op, which may depend on its attributes and operand types."""
-    schema = defining_schema(node.op_type, opset)
+    schema = defining_schema(op_of(node), opset)
     versions = schema.context_dependent_function_opset_versions or schema.function_opset_versions
     version = max((x for x in versions if x <= opset), default=min(versions))
     if not schema.min_input <= len(operands) <= schema.max_input:

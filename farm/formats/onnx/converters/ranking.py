@@ -9,7 +9,6 @@ from farm.formats.onnx.call import Call, Table
 from farm.ir import DType, Node
 from farm.ir.dims import minimum, product
 from farm.ir.types import equate
-from farm.ops.sorting import top_k
 
 CONVERTERS: Table = Converters()
 
@@ -50,5 +49,5 @@ def top(call: Call, x: Node, count: Node | None = None) -> list[Node]:
     rows = ops.reshape(ops.transpose(x, order), (product(outer), size))
     return [
         ops.transpose(ops.reshape(y, (*outer, k)), [order.index(n) for n in range(x.rank)])
-        for y in top_k(rows, k, largest=bool(call.integer("largest", 1)))
+        for y in ops.top_k(rows, k, largest=bool(call.integer("largest", 1)))
     ]

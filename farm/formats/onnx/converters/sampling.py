@@ -121,36 +121,23 @@ def grid_sample(call: Call, x: Node, grid: Node) -> Node:
 @CONVERTERS.add("RoiAlign")
 def roi_align(call: Call, x: Node, boxes: Node, images: Node) -> Node:
     equate(_check_image(x, boxes), 2, "it needs a flat image: the axes of space differ")
-    count, samples = images.type.size, call.integer("sampling_ratio", 0)
-    if samples < 1:
-        raise FarmError(
-            "the number of samples depends on the sizes of the boxes", hint="export it with a sampling_ratio"
-        )
+    count = images.type.size
     modes = ("half_pixel", "output_half_pixel")
     centred = call.opset >= 16 and call.choice("coordinate_transformation_mode", *modes) == "half_pixel"
     equate(boxes.type.size, 4 * count, "there must be four numbers for each batch index")
-    scaled = ops.reshape(ops.widen(boxes), (count, 1, 1, 1, 1, 4)) * call.real("spatial_scale", 1.0)
-    left, top, right, bottom = ops.unstack(scaled - 0.5 * centred, 4)
-    shape = (count, call.integer("output_height", 1), call.integer("output_width", 1), samples, samples)
-    points = ops.broadcast(left, shape)
-
-    def along(axis: int, start: Node, end: Node) -> Taps:
-        length = end - start if centred else ops.Maximum(end - start, ops.like(1, start))
-        cells, size = (ops.dim_value(dim, start.dtype) for dim in (shape[axis], x.shape[1 + axis]))
-        step = length / cells
-        cell, sample = (ops.cast(ops.positions(points, n), start.dtype) for n in (axis, axis + 2))
-        place = start + cell * step + (sample + 0.5) * step / samples
-        near = (place >= -1) & (place <= size)
-        # A sample far outside reads no pixel, since zero times an infinite one would be NaN.
-        return _linear(ops.where(near, _clamped(place, size), -2))
-
+    pixels = ops.transpose(ops.widen(x), (0, 2, 3, 1))
+    scaled = ops.reshape(ops.cast(boxes, pixels.dtype), (count, 4)) * call.real("spatial_scale", 1.0)
+    # The file's corners have x before y.
+    start, end = (ops.cut(scaled - 0.5 * centred, {1: (y, -1, 2)}) for y in (1, 3))
+    sides = end - start if centred else ops.Maximum(end - start, ops.like(1, start))
     # Gathering from an Iota changes no index, but checks that each is in range.
-    image = ops.take(ops.Iota(x.shape[0])(), [ops.reshape(images, left.shape)], ops.OutOfRange.ERROR)
-    terms = _weighted(x, [image], [along(1, top, bottom), along(2, left, right)])
-    if call.choice("mode", "avg", "max") == "max":
-        pooled = ops.ReduceMax((3, 4), False)(reduce(ops.Maximum, terms))
-    else:
-        pooled = ops.ReduceSum((3, 4), False)(reduce(ops.Add, terms)) / (samples * samples)
+    image = ops.take(ops.Iota(x.shape[0])(), [ops.reshape(images, [count])], ops.OutOfRange.ERROR)
+    pool = ops.PoolBoxes(
+        (call.integer("output_height", 1), call.integer("output_width", 1)),
+        call.integer("sampling_ratio", 0),
+        largest=call.choice("mode", "avg", "max") == "max",
+    )
+    pooled = pool(pixels, ops.concatenate(1, start, sides), image)
     return ops.cast(_channels_first(pooled), x.dtype)
 
 
