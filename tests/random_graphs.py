@@ -276,7 +276,8 @@ class _Builder:
 
     def boxes(self, x):
         count = self.size()
-        if x.rank == 4:
+        if 2 <= x.rank <= 4 and self.chance(0.7):
+            x = ops.reshape(x, (*[1] * (4 - x.rank), *x.shape))
             op = ops.PoolBoxes((2, self.random.randint(1, 3)), self.random.randint(0, 2), self.chance(0.3))
             return op(x, self.parameter(x.dtype, (count, 4)), self.parameter(DType.INT64, [count]))
         rows, threshold = x.shape[:1] or (2,), self.parameter(x.dtype, ())

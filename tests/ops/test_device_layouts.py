@@ -288,7 +288,7 @@ def test_a_node_is_dynamic_if_it_or_an_operand_has_a_symbol():
 
 
 def test_every_op_that_shapes_a_tensor_takes_dynamic_sizes():
-    graphs = (expand(random_graph(seed, symbolic=True)[0]) for seed in range(100))
+    graphs = (expand(random_graph(seed, symbolic=True)[0]) for seed in range(300))
     dynamic = {type(node.op) for graph in graphs for node in graph.nodes if node.is_dynamic}
     blind_to_shapes = (Pattern.LEAF, Pattern.ELEMENTWISE)
     primitives = [op for op in Op.registry.values() if hasattr(op, "reference")]
