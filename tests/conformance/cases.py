@@ -43,7 +43,15 @@ def load():
             partial = path.with_suffix(".partial")
             partial.write_bytes(pickle.dumps(_generate()))
             partial.rename(path)
-    return pickle.loads(path.read_bytes())
+    return {name: _corrected(name, case) for name, case in pickle.loads(path.read_bytes()).items()}
+
+
+def _corrected(name, case):
+    """The inverse DFT's cases expect 1.9e-7 for an exact zero, with an `atol` of 1e-7. So use float64."""
+    if not name.startswith("test_dft_inverse"):
+        return case
+    exact = np.fft.ifft(case.inputs[0].astype(np.float64).view(np.complex128), axis=1)
+    return case._replace(outputs=[np.concatenate([exact.real, exact.imag], -1).astype(np.float32)])
 
 
 def _generate():

@@ -44,6 +44,7 @@ CASES = [
     ),
     "y = Det(square)",
     "y = DFT(wave, i6)",
+    "y = DFT<inverse=1>(wave, i6)",
     *(
         f'c = Concat<axis=1>({"image, " * 3}image) y = DepthToSpace<blocksize=2, mode="{how}">(c)'
         for how in ("DCR", "CRD")

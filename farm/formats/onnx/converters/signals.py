@@ -25,11 +25,7 @@ def fourier(call: Call, x: Node, length: Node | None = None, axis: Node | None =
     if along == x.rank - 1:
         raise FarmError("the last axis holds the real and imaginary parts, and cannot be transformed")
     inverse, onesided = (bool(call.integer(flag, 0)) for flag in ("inverse", "onesided"))
-    if inverse and not onesided:
-        # ONNX's test cases for it have expected values that are less accurate than their tolerance.
-        # An accurate result would fail them, so the op is refused.
-        raise FarmError("of the inverse transforms, only the one-sided is supported")
-    whole = 2 * (x.shape[along] - 1) if inverse else x.shape[along]
+    whole = 2 * (x.shape[along] - 1) if inverse and onesided else x.shape[along]
     order = [*range(along), *range(along + 1, x.rank - 1), along, x.rank - 1]
     size = whole if length is None else _count(call, "dft_length", length)
     result = _transform(ops.transpose(x, order), size, inverse=inverse, onesided=onesided)
@@ -57,7 +53,7 @@ def _count(call: Call, name: str, operand: Node) -> Dim:
 
 
 def _transform(x: Node, length: Dim, *, inverse: bool, onesided: bool) -> Node:
-    """The DFT of `[..., samples, parts]`, cropped or zero-padded to `length`. An inverse is one-sided."""
+    """The DFT of `[..., samples, parts]`, cropped or zero-padded to `length`."""
     ops.common_dtype((x.type,), ops.FLOATS)
     *outer, given, parts = x.shape
     if parts != 1:
@@ -65,8 +61,9 @@ def _transform(x: Node, length: Dim, *, inverse: bool, onesided: bool) -> Node:
     if at_most(length, 0) or not at_most(length, MAX_LENGTH):
         raise FarmError(f"the transform's length is {length}, and must be known to be 1 to {MAX_LENGTH}")
     half = length // 2 + 1
-    given = minimum(given, half if inverse else length)
-    shape = (given, parts, half if onesided and not inverse else length, 1 if inverse else 2)
+    to_real = inverse and onesided
+    given = minimum(given, half if to_real else length)
+    shape = (given, parts, half if onesided and not inverse else length, 1 if to_real else 2)
     # Angles are integers, in units of 2 pi / (4 * length), so that multiplying by i adds `length` to one.
     blank, n = ops.broadcast(ops.like(0, x), shape), ops.dim_value(length, DType.INT64)
     sample, part_in, frequency, part_out = (ops.positions(blank, axis) for axis in range(4))
@@ -75,7 +72,7 @@ def _transform(x: Node, length: Dim, *, inverse: bool, onesided: bool) -> Node:
     cosines = ops.Cos(ops.cast(table, DType.FLOAT64) / wide * (math.pi / 2))
     cosines = ops.cast(cosines / wide if inverse else cosines, x.dtype.computed)
     matrix = ops.take(cosines, [ops.floor_modulo(angle, n * 4)], ops.OutOfRange.IGNORE)
-    if inverse:  # every frequency but zero and Nyquist also stands for its conjugate
+    if to_real:  # every frequency but zero and Nyquist also stands for its conjugate
         matrix = ops.where((sample > 0) & (sample * 2 < n), matrix * 2, matrix)
     rows = ops.reshape(ops.crop(ops.widen(x), (*outer, given, parts)), (product(outer), given * parts))
     result = ops.MatMul()(rows, ops.reshape(matrix, (given * parts, product(shape[2:]))))
