@@ -46,7 +46,16 @@ def load():
             partial = path.with_suffix(".partial")
             partial.write_bytes(pickle.dumps(_generate()))
             partial.rename(path)
-    return {name: x for name, x in pickle.loads(path.read_bytes()).items() if not NUMPY_STREAM.match(name)}
+    cases = pickle.loads(path.read_bytes())
+    return {name: _corrected(name, x) for name, x in cases.items() if not NUMPY_STREAM.match(name)}
+
+
+def _corrected(name, case):
+    """The inverse DFT's cases expect 1.9e-7 for an exact zero, with an `atol` of 1e-7. So use float64."""
+    if not name.startswith("test_dft_inverse"):
+        return case
+    exact = np.fft.ifft(case.inputs[0].astype(np.float64).view(np.complex128), axis=1)
+    return case._replace(outputs=[np.concatenate([exact.real, exact.imag], -1).astype(np.float32)])
 
 
 def _generate():

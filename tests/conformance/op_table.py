@@ -24,6 +24,7 @@ def current_page():
     groups = {"Read directly": direct, "Inlined": inlined, "Refused": standard - direct - inlined}
     groups["ONNX Runtime's own"] = _of_domain("com.microsoft.")
     groups["Of `ai.onnx.ml`"] = _of_domain("ai.onnx.ml.")
+    groups["Of `ai.onnx.preview.training`"] = _of_domain("ai.onnx.preview.training.")
     rows = [f"| {how} ({len(ops)}) | {', '.join(sorted(ops))} |\n" for how, ops in groups.items()]
     return "".join([PAGE.read_text().partition(HEADER)[0], f"{HEADER}{opset} | Ops |\n|---|---|\n", *rows])
 

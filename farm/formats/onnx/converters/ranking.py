@@ -8,7 +8,6 @@ from farm.formats.converters import Converters
 from farm.formats.onnx.call import Call, Table
 from farm.ir import DType, Node
 from farm.ir.dims import product
-from farm.ops.sorting import top_k
 
 CONVERTERS: Table = Converters()
 
@@ -49,5 +48,5 @@ def top(call: Call, x: Node, count: Node | None = None) -> list[Node]:
     rows = ops.reshape(ops.transpose(x, order), (product(outer), size))
     return [
         ops.transpose(ops.reshape(y, (*outer, k)), [order.index(n) for n in range(x.rank)])
-        for y in top_k(rows, k, largest=bool(call.integer("largest", 1)))
+        for y in ops.top_k(rows, k, largest=bool(call.integer("largest", 1)))
     ]
