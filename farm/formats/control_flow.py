@@ -19,12 +19,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple, TypeAlias
 
 from farm import ops
 from farm.errors import FarmError
+from farm.formats import lists
 from farm.formats.builder import Builder, Ranks
 from farm.formats.folding import DependsOnInput
+from farm.formats.lists import Value
 from farm.formats.run_time_sizes import Site
 from farm.ir import Dim, DType, Graph, Node, parameter
 from farm.ir.dims import maximum
@@ -36,6 +39,7 @@ class Iteration(NamedTuple):
     condition: Node  # a boolean scalar: whether to run another iteration
     state: Sequence[Node]  # the loop-carried values for the next iteration
     rows: Sequence[Node] = ()  # the scan outputs: each is stacked over the iterations, along a new first axis
+    appended: Sequence[Node] = ()  # of any size: each gives a vector of its elements from every iteration
 
 
 # Converts a loop's body, given the iteration's number, from 0, and the loop-carried values.
@@ -46,10 +50,10 @@ def branch(
     builder: Builder,
     name: str,
     condition: Node,
-    then: Callable[[], Sequence[Node]],
-    otherwise: Callable[[], Sequence[Node]],
+    then: Callable[[], Sequence[Value]],
+    otherwise: Callable[[], Sequence[Value]],
     outer: Sequence[Node],
-) -> list[Node]:
+) -> list[Value]:
     """The results of `then` if a boolean scalar is true, and else those of `otherwise`.
 
     If the condition folds to a constant, only that branch is converted. `outer` lists the tensors that the
@@ -59,31 +63,45 @@ def branch(
         return list(then() if known else otherwise())
     sizes, index = builder.sizes, ops.cast(condition, DType.INT64)
     before = len(sizes.order)
-    branches, failures = [], []
+    converted, failures = [], []
     for number, convert in enumerate((otherwise, then)):
         try:
             with builder.body(outer) as effects:
-                branches.append(Graph((), tuple(convert()), effects=tuple(effects)))
+                converted.append((list(convert()), tuple(effects)))
         except DependsOnInput:
             raise
         except FarmError as error:
             failures.append((number, error))
-    if not branches:
+    if not converted:
         raise failures[-1][1]
     if failures:  # only a run that takes that branch fails, so the other needs no Switch
-        [(number, failure)], [body] = failures, branches
+        [(number, failure)], [(values, checks)] = failures, converted
         cause = ": ".join(filter(None, (failure.place, failure.message))).replace("{}", "{ }")
         sizes.require(index, 1 - number, name, f"it takes a branch that cannot run at these sizes: {cause}")
-        sizes.effects += body.effects
-        return list(body.outputs)
+        sizes.effects += checks
+        return values
+
+    is_local = partial(sizes.depends_on_data, since=before)
+    (if_false, _), (if_true, _) = converted
+    if len(if_false) != len(if_true):
+        raise FarmError(f"the branches give {len(if_true)} and {len(if_false)} tensors")
+    pairs = [lists.alike(pair, is_local) for pair in zip(if_false, if_true, strict=True)]
+    branches = [
+        Graph((), tuple(lists.flatten([pair[n] for pair in pairs])), effects=checks)
+        for n, (_, checks) in enumerate(converted)
+    ]
+    results = _switch(builder, name, index, branches, is_local)
+    return lists.unflatten([pair[0] for pair in pairs], iter(results))
+
+
+def _switch(
+    builder: Builder, name: str, index: Node, branches: list[Graph], is_local: Callable[[Dim], bool]
+) -> list[Node]:
+    sizes = builder.sizes
 
     def merged(a: Dim, b: Dim) -> Dim:
-        return a if a == b and not sizes.depends_on_data(a, before) else sizes.fresh(name)
+        return a if a == b and not is_local(a) else sizes.fresh(name)
 
-    if len(branches[0].outputs) != len(branches[1].outputs):
-        raise FarmError(
-            f"the branches give {len(branches[1].outputs)} and {len(branches[0].outputs)} tensors"
-        )
     count, (branches, varying) = len(branches[0].outputs), _with_equal_ranks(builder, branches)
     if_false, if_true = (x.outputs for x in branches)
     ops.check_alike([x.type for x in if_true], [x.type for x in if_false], "the branches give")
@@ -119,13 +137,13 @@ def _with_equal_ranks(
 
 
 def by_rank(
-    builder: Builder, name: str, x: Node, rest: Callable[[Node], Sequence[Node]], outer: Sequence[Node]
-) -> list[Node]:
+    builder: Builder, name: str, x: Node, rest: Callable[[Node], Sequence[Value]], outer: Sequence[Node]
+) -> list[Value]:
     """The results of `rest`, converted once for each rank that `x` may have, with `x` in that rank."""
     actual, possible = builder.ranks[x]
 
-    def among(ranks: Sequence[int]) -> list[Node]:
-        def at_first() -> list[Node]:
+    def among(ranks: Sequence[int]) -> list[Value]:
+        def at_first() -> list[Value]:
             shape = x.shape[x.rank - ranks[0] :]
             return list(rest(ops.reshape(ops.fit(x, (*[1] * (x.rank - ranks[0]), *shape)), shape)))
 
@@ -149,7 +167,7 @@ def loop(
     """Repeat `step` while the condition holds, at most `limit` times, starting from the state `initial`.
 
     `condition` decides whether the first iteration runs, and `outer` is as for `branch`. Returns the final
-    state, followed by the stacked scan outputs.
+    state, followed by the stacked scan outputs and the appended vectors.
     """
     sizes, zero = builder.sizes, ops.constant(0, DType.INT64)
     before = len(sizes.order)
@@ -164,25 +182,27 @@ def loop(
     running, *unused = (parameter(zero.type, name) for _ in range(len(inner) + 1))
     following = count + 1
     last_sizes = (ops.dim_value(dim, DType.INT64) for dim in inner)
-    outputs = (flag(result.condition, following), following, *last_sizes, *result.state, *result.rows)
+    gathered = (*result.rows, *result.appended)
+    outputs = (flag(result.condition, following), following, *last_sizes, *result.state, *gathered)
     body = Graph((running, count, *unused, *state), outputs, effects=tuple(effects))
     bodies, captured = builder.capture(body)
-    op = ops.Loop(bodies, len(body.inputs), tuple(sizes.fresh(name) for _ in result.rows))
+    op = ops.Loop(bodies, len(body.inputs), tuple(sizes.fresh(name) for _ in gathered))
     operands = [flag(condition, zero), zero, *[zero] * len(inner), *initial, *captured]
     _, iterations, *results = _apply(builder, name, op, operands)
 
     final, flat = results[len(inner) :][: len(state)], results[len(inner) + len(state) :]
-    if not flat:
-        return final
+    if not result.rows:
+        return final + flat
     row_sizes = {dim: sizes.as_dim(x, name) for dim, x in zip(inner, results, strict=False)}
     fold = builder.fold_scalar
     most = limit and fold(limit)
     is_counted = most is not None and fold(condition) == fold(result.condition) == 1
     length = maximum(most or 0, 0) if is_counted else sizes.as_dim(iterations, name)
-    return final + [
+    stacked = [
         sizes.reshape(x, [length, *(row_sizes.get(dim, dim) for dim in row.shape)], Site(name))
-        for x, row in zip(flat, result.rows, strict=True)
+        for x, row in zip(flat, result.rows, strict=False)
     ]
+    return final + stacked + flat[len(stacked) :]
 
 
 def _convert_body(

@@ -8,7 +8,6 @@ from typing import Any, Generic, TypeVar
 
 from farm import ops
 from farm.errors import FarmError
-from farm.ir import Node
 
 Result = TypeVar("Result")
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -52,7 +51,7 @@ class Converters(Generic[Result]):
                 details=[f"{op}: {quoted(nodes)}" for op, nodes in unknown.items()],
             )
 
-    def convert(self, op: str, context: object, operands: Sequence[Node | None]) -> Result:
+    def convert(self, op: str, context: object, operands: Sequence[object]) -> Result:
         function = self._functions[op]
         code = function.__code__
         named, variadic = code.co_argcount - 1, code.co_flags & inspect.CO_VARARGS

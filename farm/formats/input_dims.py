@@ -61,7 +61,8 @@ def with_own_symbols(bound: InputDims) -> tuple[dict[str, Shape], dict[Symbol, D
         if not isinstance(dim, Symbol) or uses[dim] == 1:
             return dim
         symbol = Symbol(f"{dim.name}{_AGAIN}{uses[dim]}", dim.low, dim.high)
-        promises[symbol] = dim
+        if dim.name != "None":  # what scripts write on every axis whose size they do not know
+            promises[symbol] = dim
         return symbol
 
     return {name: tuple(map(own, shape)) for name, shape in bound.shapes.items()}, promises

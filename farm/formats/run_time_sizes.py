@@ -17,9 +17,9 @@ from __future__ import annotations
 
 import math
 from collections import ChainMap, Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar, cast
 
 from farm import ops
 from farm.errors import FarmError
@@ -37,7 +37,12 @@ from farm.ir.dims import (
     terms_of,
 )
 from farm.ir.reasons import filled
+from farm.ir.types import Unequal
 
+T = TypeVar("T")
+R = TypeVar("R")
+
+MAX_CHECKS = 4096  # for one node, which may have that many operands
 MAX_ATOMS = 8  # divisions, minima and maxima in a formula, before a symbol takes its place
 SMALL_SIZES = 130  # a symbol's values that are tried, in proving that a formula is not 1 alone
 
@@ -127,6 +132,26 @@ class RunTimeSizes:
                         self._facts.prefer(node, winner, other)
         self.check(a - b, site.name, text, shown)
 
+    def checked(self, name: str, operands: Sequence[T], convert: Callable[[Sequence[T]], R]) -> R:
+        """Convert a node. Where an op needs two dimensions to be equal, have a run check that they are.
+
+        One of them then takes the other's place in the operands' shapes, and `convert` is called again.
+        """
+        site = Site(name, [x for x in operands if isinstance(x, Node)])
+        for _ in range(MAX_CHECKS):
+            try:
+                return convert(operands)
+            except Unequal as error:
+                a, b = error.pairs[0]
+                self.require_equal(a, b, site, error.problem)
+                dims = {dim for x in operands if isinstance(x, Node) for dim in x.shape}
+                failure = FarmError(**error.fields())
+                if not (found := [x for x in (a, b) if isinstance(x, Expr) and x in dims]):
+                    break
+                old = max(found, key=complexity)
+                operands = [_with_dim(x, old, a if old == b else b) for x in operands]
+        raise failure
+
     def require_at_most(self, a: Dim, b: Dim, site: Site, problem: str) -> None:
         if at_most(b + 1, a):
             raise FarmError(f"{problem}, {a} and {b}")
@@ -180,6 +205,12 @@ class RunTimeSizes:
             self.require_equal(x.type.size, size, site, f"cannot reshape to {list(shape)}: the sizes differ")
             x = ops.fit(ops.reshape(x, [x.type.size]), [size])
         return ops.reshape(x, shape)
+
+
+def _with_dim(x: T, old: Dim, new: Dim) -> T:
+    if not isinstance(x, Node):
+        return x
+    return cast(T, ops.fit(x, [new if dim == old else dim for dim in x.shape]))
 
 
 def complexity(dim: Dim) -> int:

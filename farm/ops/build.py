@@ -48,6 +48,11 @@ def transpose(x: Node, permutation: Sequence[int]) -> Node:
     return x if list(permutation) == list(range(x.rank)) else Transpose(tuple(permutation))(x)
 
 
+def move_axis(x: Node, source: int, target: int) -> Node:
+    order = [axis for axis in range(x.rank) if axis != source]
+    return transpose(x, [*order[:target], source, *order[target:]])
+
+
 def swap_last_axes(x: Node) -> Node:
     return transpose(x, (*range(x.rank - 2), x.rank - 1, x.rank - 2))
 

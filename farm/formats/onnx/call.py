@@ -7,19 +7,20 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any, TypeAlias
 
-from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, helper
+from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, TypeProto, helper
 
 from farm import ops
 from farm.errors import FarmError
 from farm.formats.builder import Builder
 from farm.formats.converters import Converters
+from farm.formats.lists import Value, tensors_in
 from farm.formats.onnx.narrow import NARROW_TYPES, unpacked
 from farm.formats.onnx.nodes import reads
 from farm.formats.onnx.tensors import Storage
 from farm.formats.run_time_sizes import Site
 from farm.ir import Array, Dim, DType, Node, Shape
 
-Table: TypeAlias = Converters[Node | Sequence[Node | None]]
+Table: TypeAlias = Converters[Value | Sequence[Value | None]]
 
 SUBMIT_THE_ORIGINAL = "submit the model as it was exported, before ONNX Runtime's tools rewrote it"
 
@@ -59,13 +60,15 @@ class Call:
 
     node: NodeProto
     name: str  # the user's name for the node, or for the standard op whose body it is in
-    operands: Sequence[Node | None]
+    operands: Sequence[Value | None]
     opset: int
     attempt: Attempt
-    tensors: Mapping[str, Node | None]  # all that the node can name
+    tensors: Mapping[str, Value | None]  # all that the node can name
     # Converts a subgraph with the given inputs, and returns its outputs. It too can name `tensors`.
-    inline: Callable[[GraphProto, Sequence[Node]], list[Node]]
-    as_defined: Callable[[], Sequence[Node | None]]  # the results, by the onnx package's definition of the op
+    inline: Callable[[GraphProto, Sequence[Value]], list[Value]]
+    as_defined: Callable[
+        [], Sequence[Value | None]
+    ]  # the results, by the onnx package's definition of the op
 
     @property
     def builder(self) -> Builder:
@@ -73,7 +76,9 @@ class Call:
 
     def used_tensors(self) -> list[Node]:
         """The node's operands, and the tensors that its subgraphs use from outside."""
-        return [x for name in reads(self.node) if (x := self.tensors.get(name))]
+        return [
+            x for name in reads(self.node) if (value := self.tensors.get(name)) for x in tensors_in(value)
+        ]
 
     def has(self, name: str) -> bool:
         return any(attribute.name == name for attribute in self.node.attribute)
@@ -118,6 +123,10 @@ class Call:
     def tensor(self, name: str) -> TensorProto:
         tensor: TensorProto = self._attribute(name, AttributeProto.TENSOR, None)
         return tensor
+
+    def type(self, name: str) -> TypeProto:
+        type: TypeProto = self._attribute(name, AttributeProto.TYPE_PROTO, None)
+        return type
 
     def graph(self, name: str) -> GraphProto:
         graph: GraphProto = self._attribute(name, AttributeProto.GRAPH, None)
@@ -179,7 +188,7 @@ class Call:
 
     @property
     def site(self) -> Site:
-        return Site(self.name, [x for x in self.operands if x])
+        return Site(self.name, [x for x in self.operands if isinstance(x, Node)])
 
     def require_equal(self, a: Dim, b: Dim, problem: str) -> None:
         """Have a run check this, unless it can be proved. Unlike `equate`, it changes no operand's shape."""

@@ -42,9 +42,7 @@ def defining_schema(op: str, opset: int) -> Any:
         schema: Any = defs.get_schema(name, opset if domain else max(opset, MODERN_OPSET), domain)
     except (defs.SchemaError, TypeError):  # protobuf gives bytes for what is not UTF-8
         return None
-    takes_sequences = any(all(x.startswith("seq") for x in input.types) for input in schema.inputs)
-    has_body = schema.has_function or schema.has_context_dependent_function
-    return schema if has_body and not takes_sequences else None
+    return schema if schema.has_function or schema.has_context_dependent_function else None
 
 
 def standard_body(node: NodeProto, opset: int, operands: Sequence[Node | None]) -> FunctionProto:

@@ -5,25 +5,23 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from onnx import FunctionProto, GraphProto, NodeProto
 
-from farm import ops
 from farm.errors import FarmError, located
 from farm.formats.control_flow import by_rank
+from farm.formats.lists import TensorList, Value, as_tensor, tensors_in
 from farm.formats.onnx.call import Attempt, Call
-from farm.formats.onnx.converters import CONVERTERS
+from farm.formats.onnx.converters import CONVERTERS, TAKES_LISTS
 from farm.formats.onnx.functions import LocalFunctions, bound_nodes, defining_schema, standard_body
 from farm.formats.onnx.legacy import modernised
 from farm.formats.onnx.nodes import name_of, op_of, opset_of, reads
 from farm.formats.onnx.support import MAX_DEPTH
 from farm.formats.ordering import in_order
-from farm.formats.run_time_sizes import Site, complexity
 from farm.ir import Node, Pattern
-from farm.ir.types import Unequal
 
 MAX_FORKS = 8
-MAX_CHECKS = 4096  # for one node, which may have that many operands
 
 
 def _named(result: Node, name: str) -> Node:
@@ -45,19 +43,19 @@ class GraphImporter:
     functions: LocalFunctions
     attempt: Attempt
     opset: int
-    values: ChainMap[str, Node | None] = field(default_factory=ChainMap)
+    values: ChainMap[str, Value | None] = field(default_factory=ChainMap)
     depth: int = 0
     forks: int = 0  # how often the remaining nodes are being converted for one rank of a tensor
     caller: str = ""  # the user's node, while we inline the onnx package's definition of its op
 
-    def define(self, name: str, value: Node | None) -> None:
+    def define(self, name: str, value: Value | None) -> None:
         if name in self.values.maps[0]:
             raise FarmError(f'the tensor "{name}" is defined twice')
         if not name or not isinstance(name, str):  # protobuf gives bytes for what is not UTF-8
             raise FarmError(f"{name!r} is not a name for a tensor")
         self.values[name] = value
 
-    def look_up(self, name: str) -> Node:
+    def look_up(self, name: str) -> Value:
         if (value := self.values.get(name)) is None:
             raise FarmError(f'the tensor "{name}" is never defined')
         return value
@@ -68,7 +66,7 @@ class GraphImporter:
         nodes: Sequence[NodeProto],
         outputs: Sequence[str],
         spans: Mapping[int, range],
-    ) -> list[Node]:
+    ) -> list[Value]:
         """Convert these nodes of a graph whose inputs are already defined, and return these outputs.
 
         `spans` has the byte ranges of the initialisers whose data `parse_model` left in the file.
@@ -78,7 +76,7 @@ class GraphImporter:
                 self.define(tensor.name, self.attempt.constant(tensor, tensor.name, spans.get(position)))
         return self._convert_all(nodes, outputs)
 
-    def inline_graph(self, graph: GraphProto, operands: Sequence[Node | None]) -> list[Node]:
+    def inline_graph(self, graph: GraphProto, operands: Sequence[Value | None]) -> list[Value]:
         initialised = {tensor.name for tensor in graph.initializer}
         names = [x.name for x in graph.input if x.name not in initialised]
         if len(names) != len(operands):
@@ -89,8 +87,8 @@ class GraphImporter:
         return inner.convert_nodes(graph, graph.node, [x.name for x in graph.output], {})
 
     def inline_function(
-        self, function: FunctionProto, node: NodeProto, operands: Sequence[Node | None]
-    ) -> list[Node | None]:
+        self, function: FunctionProto, node: NodeProto, operands: Sequence[Value | None]
+    ) -> list[Value | None]:
         if len(operands) > len(function.input):
             raise FarmError(f"it has {len(operands)} operands, and takes at most {len(function.input)}")
         inner = replace(self._nested(ChainMap()), opset=opset_of(function.opset_import) or self.opset)
@@ -102,17 +100,17 @@ class GraphImporter:
         )
         return [next(results) if used else None for _, used in wanted]
 
-    def _nested(self, values: ChainMap[str, Node | None]) -> GraphImporter:
+    def _nested(self, values: ChainMap[str, Value | None]) -> GraphImporter:
         if self.depth > MAX_DEPTH:
             raise FarmError(f"functions and subgraphs nest over {MAX_DEPTH} deep")
         return replace(self, values=values, depth=self.depth + 1)
 
-    def _convert_all(self, nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[Node]:
+    def _convert_all(self, nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[Value]:
         return self._convert_in_order(
             list(in_order(list(nodes), reads, lambda x: x.output, name_of)), outputs
         )
 
-    def _convert_in_order(self, nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[Node]:
+    def _convert_in_order(self, nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[Value]:
         builder = self.attempt.builder
         for position, node in enumerate(nodes):
             if builder.ranks and (
@@ -125,7 +123,7 @@ class GraphImporter:
         with located(place=None if self.depth else "the graph's outputs"):
             return [self.look_up(name) for name in outputs]
 
-    def _for_each_rank(self, name: str, nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[Node]:
+    def _for_each_rank(self, name: str, nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[Value]:
         """Convert the remaining nodes, the first of which reads a tensor whose rank varies."""
         if self.forks >= MAX_FORKS:
             raise FarmError(
@@ -133,65 +131,50 @@ class GraphImporter:
                 hint="give the inputs' dimensions fixed sizes",
             )
 
-        def rest(x: Node) -> list[Node]:
+        def rest(x: Node) -> list[Value]:
             inner = replace(self, values=self.values.new_child({name: x}), forks=self.forks + 1)
             return inner._convert_in_order(nodes, outputs)
 
         used = {*outputs, *(x for node in nodes for x in reads(node))}
-        outer = [x for key, x in self.values.items() if x and key in used]
-        return by_rank(self.attempt.builder, name_of(nodes[0]), self.look_up(name), rest, outer)
+        outer = [x for key, value in self.values.items() if value and key in used for x in tensors_in(value)]
+        return by_rank(self.attempt.builder, name_of(nodes[0]), as_tensor(self.look_up(name)), rest, outer)
 
     def _convert(self, node: NodeProto) -> None:
         if not node.output:
             raise FarmError("it has no outputs")
         operands = [self.values.get(x) if not x or x in self.values else self.look_up(x) for x in node.input]
+        builder, label = self.attempt.builder, self.caller or name_of(node)
         try:
-            results = self._checked_results(node, operands)
+            results = builder.sizes.checked(label, operands, partial(self._results, node))
         except FarmError as error:
             if not error.place:
                 error.details = [
-                    f'"{name}" {x.type}' for name, x in zip(node.input, operands, strict=True) if x
+                    f'"{name}" {x.type if isinstance(x, Node) else x}'
+                    for name, x in zip(node.input, operands, strict=True)
+                    if x
                 ]
             raise
         if any(node.output[len(results) :]):
             raise FarmError(f"it names {len(node.output)} outputs, but gives {len(results)}")
         for name, result in zip(node.output, results, strict=False):
             if name and result:
-                builder, label = self.attempt.builder, self.caller or name_of(node)
-                if result not in builder.ranks:
+                if isinstance(result, Node) and result not in builder.ranks:
                     result = _named(builder.sizes.shortened(builder.folder.simplify(result), label), label)
                 self.define(name, result)
 
-    def _checked_results(self, node: NodeProto, operands: Sequence[Node | None]) -> Sequence[Node | None]:
-        """If two dimensions must be equal, have a run check that, and put one in the other's place."""
-        site = Site(self.caller or name_of(node), [x for x in operands if x])
-        for _ in range(MAX_CHECKS):
-            try:
-                return self._results(node, operands)
-            except Unequal as error:
-                a, b = error.pairs[0]
-                self.attempt.builder.sizes.require_equal(a, b, site, error.problem)
-                failure = FarmError(**error.fields())
-                dims = {dim for x in operands if x for dim in x.shape if not isinstance(dim, int)}
-                if not (found := [x for x in (a, b) if x in dims]):
-                    break
-                old = max(found, key=complexity)
-                new = a if old == b else b
-                operands = [
-                    x and ops.fit(x, [new if dim == old else dim for dim in x.shape]) for x in operands
-                ]
-        raise failure
-
-    def _results(self, node: NodeProto, operands: Sequence[Node | None]) -> Sequence[Node | None]:
+    def _results(self, node: NodeProto, operands: Sequence[Value | None]) -> Sequence[Value | None]:
         if function := self.functions.called_by(node):
             return self.inline_function(function, node, operands)
-        node, operands = modernised(node, operands, self.opset)
         op, name = op_of(node), self.caller or name_of(node)
+        tensors: Sequence[Node | None] = ()
+        if op not in TAKES_LISTS:
+            node, tensors = modernised(node, [as_tensor(x) if x else None for x in operands], self.opset)
+            op, operands = op_of(node), tensors
 
-        def as_defined() -> Sequence[Node | None]:
+        def as_defined() -> Sequence[Value | None]:
             if not defining_schema(op, self.opset):
                 raise FarmError(f"its definition needs the unsupported op {op}")
-            body = standard_body(node, self.opset, operands)
+            body = standard_body(node, self.opset, tensors)
             return replace(self, caller=name).inline_function(body, node, operands)
 
         if op not in CONVERTERS:
@@ -200,4 +183,4 @@ class GraphImporter:
             node, name, operands, self.opset, self.attempt, self.values, self.inline_graph, as_defined
         )
         converted = CONVERTERS.convert(op, call, operands)
-        return [converted] if isinstance(converted, Node) else converted
+        return [converted] if isinstance(converted, Node | TensorList) else converted

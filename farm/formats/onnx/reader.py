@@ -10,6 +10,7 @@ from onnx import ModelProto, ValueInfoProto, defs
 from farm.errors import FarmError, located
 from farm.formats.builder import Builder, build_source
 from farm.formats.input_dims import bind_dims
+from farm.formats.lists import as_tensor
 from farm.formats.onnx.call import Attempt
 from farm.formats.onnx.converters import CONVERTERS
 from farm.formats.onnx.functions import LocalFunctions
@@ -43,15 +44,18 @@ def read_model(input: Path | ModelProto, dims: Dims, options: Options) -> Source
     def convert(builder: Builder, shapes: Mapping[str, Shape]) -> tuple[list[Node], list[Node]]:
         attempt = Attempt(builder, storage, options.exact)
         importer = GraphImporter(LocalFunctions(model), attempt, opset)
+        given, outputs = [], []
         for x in inputs:
             with located(place=f'input "{x.name}"'):
                 type = TensorType(dtype_of(x.type.tensor_type.elem_type), shapes[x.name])
-                importer.define(x.name, parameter(type, x.name))
-        outputs = importer.convert_nodes(model.graph, nodes, output_names, spans)
-        for name, output in zip(output_names, outputs, strict=True):
+                given.append(parameter(type, x.name))
+                importer.define(x.name, given[-1])
+        results = importer.convert_nodes(model.graph, nodes, output_names, spans)
+        for name, result in zip(output_names, results, strict=True):
             with located(place=f'output "{name}"'):
-                refuse_narrow(output)
-        return [importer.look_up(x.name) for x in inputs], outputs
+                outputs.append(as_tensor(result))
+                refuse_narrow(outputs[-1])
+        return given, outputs
 
     bound = bind_dims({x.name: _declared_shape(x, dims) for x in inputs}, dims)
     return build_source(convert, bound, output_names, has_state=bool(options.state), size=len(nodes))

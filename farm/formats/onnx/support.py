@@ -55,9 +55,17 @@ def _hint(model: ModelProto, ops: Collection[str], types: Collection[str]) -> st
         return "for a linear kernel, fit a LinearSVC, which exports as a LinearClassifier"
     if "ai.onnx.ml.ZipMap" in ops:
         return 'export it again with options={"zipmap": False}, which gives the probabilities as a tensor'
+    if "sequence" in types or "optional" in types:
+        return "a model may use sequences and optionals inside, but its inputs and outputs must be tensors"
     if "string" in types and any(x.domain == "ai.onnx.ml" for x in model.opset_import):
         return "fit the model on integer labels and categories"
     return NARROW_HINT if any(type_name(code) in types for code in NARROW_TYPES) else None
+
+
+def _element_of(type: TypeProto) -> TypeProto:
+    """Inside a model, a value may be optional, a sequence, or both."""
+    type = type.optional_type.elem_type if type.HasField("optional_type") else type
+    return type.sequence_type.elem_type if type.HasField("sequence_type") else type
 
 
 class _Survey:
@@ -69,12 +77,12 @@ class _Survey:
         self._sizes: dict[int, int] = {}  # of each function, in nodes
 
     def graph(self, graph: GraphProto, opset: int, depth: int) -> int:
-        self.note_tensors(graph, [x.name for x in graph.output])
+        self.note_tensors(graph, [x.name for x in graph.output], is_inner=True)
         return self.nodes(graph.node, opset, depth)
 
-    def note_tensors(self, graph: GraphProto, outputs: Collection[str]) -> None:
+    def note_tensors(self, graph: GraphProto, outputs: Collection[str], is_inner: bool = False) -> None:
         for value in (*graph.input, *(x for x in graph.output if x.name in outputs)):
-            self._note_value(value.type, value.name)
+            self._note_value(_element_of(value.type) if is_inner else value.type, value.name)
         for tensor in graph.initializer:
             self._note_element(tensor.data_type, tensor.name, may_be_narrow=True)
         for sparse in graph.sparse_initializer:

@@ -24,6 +24,7 @@ from farm.formats.onnx.converters import (
     reductions,
     resizing,
     sampling,
+    sequences,
     shapes,
     sifting,
     signals,
@@ -55,6 +56,7 @@ CONVERTERS: Table = Converters(
             signals,
             windows,
             sampling,
+            sequences,
             shapes,
             control,
             batched_scan,  # after control, whose Scan it wraps
@@ -62,3 +64,4 @@ CONVERTERS: Table = Converters(
         )
     )
 )
+TAKES_LISTS = {*sequences.CONVERTERS, "Loop"}  # the operands of any other op are tensors

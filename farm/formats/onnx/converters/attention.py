@@ -10,6 +10,7 @@ from onnx import TensorProto
 from farm import ops
 from farm.errors import FarmError
 from farm.formats.converters import Converters
+from farm.formats.lists import Value
 from farm.formats.onnx.call import Call, Table
 from farm.formats.onnx.converters.heads import default_scale, merge_heads, split_heads
 from farm.ir import Dim, DType, Node
@@ -29,7 +30,7 @@ def attention(
     past_keys: Node | None = None,
     past_values: Node | None = None,
     lengths: Node | None = None,
-) -> Sequence[Node | None]:
+) -> Sequence[Value | None]:
     is_wider = call.integer("softmax_precision", 0) == TensorProto.DOUBLE and queries.dtype.size < 8
     has_scale = call.has("scale") or isinstance(queries.shape[-1], int)
     if any(call.node.output[3:]) or is_wider or not has_scale or values.dtype is not queries.dtype:

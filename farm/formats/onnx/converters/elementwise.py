@@ -26,8 +26,6 @@ _SAME_NAME = (
 )
 _UNARY: dict[str, Callable[[Node], Node]] = {
     **{op.name: op for op in (*_SAME_NAME, ops.Sigmoid(), ops.Softplus(), ops.Softsign())},
-    "Identity": lambda x: x,
-    "OptionalGetElement": lambda x: x,
     "Sign": ops.sign,
     "BitwiseNot": ops.Not,
     "Reciprocal": lambda x: 1 / x,
@@ -97,11 +95,6 @@ def leaky_relu(call: Call, x: Node) -> Node:
 @CONVERTERS.add("PRelu")
 def parametric_relu(call: Call, x: Node, slope: Node) -> Node:
     return ops.where(x < 0, x * call.broadcast_to(slope, x.shape), x)
-
-
-@CONVERTERS.add("OptionalHasElement")
-def is_given(call: Call, x: Node | None = None) -> Node:
-    return ops.constant(x is not None, DType.BOOL)
 
 
 @CONVERTERS.add("Pow")

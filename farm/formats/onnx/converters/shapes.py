@@ -9,6 +9,7 @@ from farm import ops
 from farm.errors import FarmError
 from farm.formats import control_flow
 from farm.formats.converters import Converters
+from farm.formats.lists import as_tensor
 from farm.formats.onnx.call import Call, Table, as_node, stretched
 from farm.ir import Expr, Node
 from farm.ir.dims import at_most, product
@@ -73,7 +74,9 @@ def _without_ones(call: Call, x: Node, unsure: Sequence[int]) -> Node:
         return lambda: [_without_ones(call, y, rest)]
 
     is_one = ops.Equal(as_node(x.shape[axis]), as_node(1))
-    return control_flow.branch(call.builder, call.name, is_one, squeezed(single), squeezed(x), [x])[0]
+    return as_tensor(
+        *control_flow.branch(call.builder, call.name, is_one, squeezed(single), squeezed(x), [x])
+    )
 
 
 @CONVERTERS.add("Unsqueeze")
