@@ -12,7 +12,7 @@ from farm import ops
 from farm.errors import FarmError, UsageError
 from farm.formats.facts import Facts
 from farm.formats.folding import ConstantFolder, DependsOnInput, Loader
-from farm.formats.input_dims import InputDims
+from farm.formats.input_dims import InputDims, with_declared_names
 from farm.formats.random_keys import RandomKeys
 from farm.formats.run_time_sizes import RunTimeSizes
 from farm.formats.source import Source
@@ -176,6 +176,7 @@ def build_source(
 
 def _blamed(error: FarmError, unknown: DependsOnInput | None) -> FarmError:
     """A caller that has an input's values, such as the ONNX backend, can try again with it as a constant."""
+    error.message, *error.details = map(with_declared_names, [error.message, *error.details])
     if unknown is None or isinstance(error, DependsOnInput | UsageError):
         return error
     return DependsOnInput(unknown.message, place=error.place, details=[error.message], hint=error.hint)

@@ -27,6 +27,7 @@ from farm.errors import FarmError
 from farm.formats import lists
 from farm.formats.builder import Builder, Ranks
 from farm.formats.folding import DependsOnInput
+from farm.formats.input_dims import with_declared_names
 from farm.formats.lists import Value
 from farm.formats.run_time_sizes import Site
 from farm.ir import Dim, DType, Graph, Node, parameter
@@ -77,7 +78,8 @@ def branch(
     if failures:  # only a run that takes that branch fails, so the other needs no Switch
         [(number, failure)], [(values, checks)] = failures, converted
         cause = ": ".join(filter(None, (failure.place, failure.message))).replace("{}", "{ }")
-        sizes.require(index, 1 - number, name, f"it takes a branch that cannot run at these sizes: {cause}")
+        problem = f"it takes a branch that cannot run at these sizes: {with_declared_names(cause)}"
+        sizes.require(index, 1 - number, name, problem)
         sizes.effects += checks
         return values
 
@@ -145,7 +147,8 @@ def by_rank(
     def among(ranks: Sequence[int]) -> list[Value]:
         def at_first() -> list[Value]:
             shape = x.shape[x.rank - ranks[0] :]
-            return list(rest(ops.reshape(ops.fit(x, (*[1] * (x.rank - ranks[0]), *shape)), shape)))
+            # Even at the largest rank this is a new node, which `builder.ranks` does not have.
+            return list(rest(ops.Reshape(shape)(ops.fit(x, (*[1] * (x.rank - ranks[0]), *shape)))))
 
         if len(ranks) == 1:
             return at_first()

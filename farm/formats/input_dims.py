@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -70,6 +71,11 @@ def with_own_symbols(bound: InputDims) -> tuple[dict[str, Shape], dict[Symbol, D
 
 def declared_name(symbol: Symbol) -> str:
     return symbol.name.partition(_AGAIN)[0]
+
+
+def with_declared_names(text: str) -> str:
+    """A message that names the symbols of `with_own_symbols`, in the model's own words."""
+    return re.sub(rf"{_AGAIN}\d+", "", text)
 
 
 def _formulas(chosen: Mapping[str, Dim]) -> dict[Symbol, Dim]:

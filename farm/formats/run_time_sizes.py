@@ -52,10 +52,12 @@ class Site(NamedTuple):
 
     name: str
     operands: Sequence[Node] = ()
+    wanted: Shape = ()  # the shape that it is asked to give
 
     def message(self, problem: str, a: Dim, b: Dim) -> tuple[str, Shape]:
         """A template that names both sizes and the operands' shapes, and the sizes that fill it."""
-        shown = [x for x in self.operands if x.rank][:4]
+        shown = [x.type for x in self.operands if x.rank][:4]
+        shown = [*shown[:1], *(x.with_shape(self.wanted) for x in shown[:1])] if self.wanted else shown
         shapes = " and ".join(f"{x.dtype}[{', '.join(['{}'] * x.rank)}]" for x in shown)
         text = f"{problem.replace('{}', '{ }')}, {{}} and {{}}" + f", in {shapes}" * bool(shown)
         return text, (a, b, *(dim for x in shown for dim in x.shape))
@@ -202,7 +204,8 @@ class RunTimeSizes:
 
     def reshape(self, x: Node, shape: Sequence[Dim], site: Site) -> Node:
         if (size := product(shape)) != x.type.size:
-            self.require_equal(x.type.size, size, site, f"cannot reshape to {list(shape)}: the sizes differ")
+            site = site._replace(wanted=tuple(shape))
+            self.require_equal(x.type.size, size, site, "cannot reshape: the numbers of elements differ")
             x = ops.fit(ops.reshape(x, [x.type.size]), [size])
         return ops.reshape(x, shape)
 

@@ -47,18 +47,25 @@ def test_the_shared_modules_do_not_import_onnx():
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
+def checked(convert):
+    return lambda builder, *inputs: builder.sizes.checked("it", inputs, lambda xs: convert(*xs))
+
+
 def test_dimensions_that_must_be_equal_become_one_symbol():
-    graph = build(lambda _, a, b: a + b, a=["m"], b=["n"]).graph
+    graph = build(checked(ops.Add), a=["m"], b=["n"]).graph
     assert graph.inputs[0].shape == graph.inputs[1].shape
     assert len(graph.symbols) == 1
 
 
-def test_a_dimension_that_must_divide_becomes_a_multiple():
-    def pairs(_, x):
+def test_a_dimension_that_must_divide_is_checked_by_the_run():
+    def pairs(x):
         equate(x.shape[0], x.shape[0] // 2 * 2, "it is odd")
         return ops.reshape(x, [x.shape[0] // 2, 2])
 
-    assert result(build(pairs, x=["n"]), x=[1, 2, 3, 4]) == [[1, 2], [3, 4]]
+    source = build(checked(pairs), x=["n"])
+    assert result(source, x=[1, 2, 3, 4]) == [[1, 2], [3, 4]]
+    with pytest.raises(FarmError):
+        result(source, x=[1, 2, 3])
 
 
 def test_only_a_weight_that_is_folded_is_loaded():
@@ -91,7 +98,10 @@ def test_a_size_can_come_from_data():
 
 
 def test_a_size_from_data_that_must_equal_another_is_checked_by_the_run():
-    source = build(lambda builder, count, x: arange(builder, count) + x, count=[], x=["n"])
+    def added(builder, count, x):
+        return checked(ops.Add)(builder, arange(builder, count), x)
+
+    source = build(added, count=[], x=["n"])
     assert source.graph.outputs[0].shape == source.graph.inputs[1].shape
     assert result(source, count=2, x=[10, 20]) == [10, 21]
     with pytest.raises(FarmError):

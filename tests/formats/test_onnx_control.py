@@ -101,7 +101,7 @@ def test_a_body_reads_matrices_that_were_packed_beforehand():
 
 @pytest.mark.parametrize(
     ("shape", "problem"),
-    [([4, 2], "is 6, but must be at least 8"), ([-2, 3], "is -2"), ([2**40] * 2, "large")],
+    [([4, 2], r"float32\[6\] and float32\[4, 2\]"), ([-2, 3], "is -2"), ([2**40] * 2, "large")],
 )
 def test_sizes_that_do_not_fit_are_refused_when_run(shape, problem):
     program = farm.compile(model("(float[6] x, int64[2] s) => (float[?,?] y) { y = Reshape(x, s) }"))

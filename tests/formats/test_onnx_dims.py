@@ -8,6 +8,7 @@ import pytest
 import farm
 from farm.errors import FarmError
 from farm.formats import read
+from farm.formats.input_dims import bind_dims
 from farm.ir import Symbol
 from farm.ir.dims import substitute
 from tests.formats.evaluation import assert_matches_onnx_runtime, model, random_inputs
@@ -24,6 +25,13 @@ def last_dim(text, name, dims=None):
     return read(proto, dims or {}).graph.inputs[-1].shape[0]
 
 
+def promised(name, dims=None):
+    """What the name says that its axis is."""
+    bound = bind_dims({"a": ["past", "seq"], "b": [name]}, dims or {})
+    [dim] = bound.shapes["b"]
+    return bound.formulas.get(dim, dim)
+
+
 @pytest.mark.parametrize(
     ("name", "formula"),
     [
@@ -37,15 +45,38 @@ def last_dim(text, name, dims=None):
     ],
 )
 def test_a_name_can_be_a_formula_over_other_dimensions(name, formula):
-    dim = last_dim(PAIR, name)
+    dim = promised(name)
     for past, seq in [(1, 1), (3, 8), (9, 7), (2, 600)]:
         assert substitute(dim, {PAST: past, SEQ: seq}) == formula(past, seq)
-    assert last_dim(PAIR, name, {"past": 5, "seq": 11}) == formula(5, 11)
+    assert promised(name, {"past": 5, "seq": 11}) == formula(5, 11)
 
 
 @pytest.mark.parametrize("name", ["other + 1", "seq / 2", "seq len", "-1", "floor(seq / 0)", "f(seq)"])
 def test_any_other_name_is_only_a_name(name):
-    assert last_dim(PAIR, name) == Symbol(name)
+    assert promised(name) == Symbol(name)
+
+
+@pytest.mark.parametrize("name", ["past + seq", "seq", "None"])
+def test_a_name_promises_nothing_that_no_op_needs(name):
+    proto = model(PAIR.replace("named", f'"{name}"'))
+    inputs = {"a": np.ones((2, 3), np.float32), "b": np.ones(7, np.float32)}
+    assert_matches_onnx_runtime(read(proto, {}), proto, inputs)
+
+
+@pytest.mark.parametrize("names", [("n", "m"), ("None", "None"), ("?", "?")])
+def test_a_dynamic_size_of_one_broadcasts(names):
+    proto = model("(float[{},3] a, float[{},3] b) => (float[] y) {{ [sum] y = Add(a, b) }}".format(*names))
+    program = farm.compile(proto, verify=True)
+
+    def inputs(*rows):
+        return {name: np.arange(n * 3, dtype="f4").reshape(n, 3) for name, n in zip("ab", rows, strict=True)}
+
+    for rows in ((4, 4), (1, 4), (4, 1), (0, 1), (1, 0), (1, 1)):
+        np.testing.assert_array_equal(
+            program.run(inputs(*rows))["y"], sum(inputs(*rows).values()), strict=True
+        )
+    with pytest.raises(FarmError, match=r'"sum".* float32\[2, 3\] and float32\[4, 3\]'):
+        program.run(inputs(2, 4))
 
 
 def test_the_user_outranks_a_formula():
@@ -53,7 +84,9 @@ def test_the_user_outranks_a_formula():
 
 
 def test_the_ops_outrank_a_formula():
-    assert last_dim(JOINED, "past + 1") == PAST + SEQ
+    proto = model(JOINED.replace("named", '"past + 1"'))
+    inputs = {name: np.ones(size, np.float32) for name, size in (("a", 2), ("new", 3), ("b", 5))}
+    assert_matches_onnx_runtime(read(proto, {}), proto, inputs)
 
 
 def test_a_formula_settles_what_the_ops_cannot():
@@ -85,10 +118,10 @@ def sized_by(steps):
         "size = Clip(n, two, five)",
     ],
 )
-def test_computed_sizes_stay_symbolic(steps):
+def test_computed_sizes_are_right(steps):
     proto = sized_by(steps)
     source = read(proto, {})
-    assert not source.graph.effects
+    assert bool(source.graph.effects) == ("f," in steps)  # only a run can round a float
     for h in range(14):
         assert_matches_onnx_runtime(source, proto, random_inputs(proto, h=h))
 
@@ -114,19 +147,18 @@ def test_a_table_sliced_at_a_sum_of_dimensions_is_checked_when_run():
 
     for past, seq in [(0, 6), (2, 3), (5, 1), (6, 0)]:
         np.testing.assert_array_equal(run(past, seq), np.arange(past, past + seq) + 2)
-    with pytest.raises(FarmError, match="out of range"):
+    with pytest.raises(FarmError, match="do not broadcast, 3 and 2"):
         run(4, 3)
 
 
-def test_formulas_that_differ_only_on_tiny_inputs_raise_the_least_sizes():
+def test_formulas_that_differ_only_on_tiny_inputs_are_checked_when_run():
     # ONNX's division rounds towards zero, so these sizes are those of the slices only from 1 on.
     proto = model("""(float[h,w] x) => (float[] y) <int64[2] zeros = {0, 0}, int64[2] axes = {0, 1},
         int64[2] ones = {1, 1}, int64[2] fours = {4, 4}> { s = Shape(x) cut = Slice(x, zeros, s, axes, fours)
         d = Sub(s, ones) q = Div(d, fours) sizes = Add(q, ones) n = ReduceProd(sizes)
         y = Reshape(cut, n) }""")
     source = read(proto, {})
-    assert source.graph.inputs[0].shape == (Symbol("h", 1), Symbol("w", 1))
     for h, w in [(1, 1), (4, 5), (13, 8)]:
         assert_matches_onnx_runtime(source, proto, random_inputs(proto, h=h, w=w))
-    with pytest.raises(FarmError, match="allows only h=1:9"):
-        read(proto, {"h": (0, 9)})
+    with pytest.raises(FarmError, match="cannot reshape"):
+        farm.compile(proto).run(random_inputs(proto, h=0, w=5))

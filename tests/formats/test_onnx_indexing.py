@@ -101,7 +101,7 @@ def test_refusal(body, message):
         read(model(f"({INPUTS}) => (float[] y) <{CONSTANTS}> {{ {body} }}", 20), {})
 
 
-def test_a_dimension_that_must_divide_is_compiled_for_its_multiples():
+def test_a_dimension_that_must_divide_is_checked_when_run():
     body = """<int64[3] s = {0, 3, -1}>
         { a = SpaceToDepth<blocksize=2>(x) t = Flatten<axis=3>(a) y = Reshape(t, s) }"""
     proto = model(f"(float[1,1,h,w] x) => (float[] y) {body}")
@@ -110,7 +110,7 @@ def test_a_dimension_that_must_divide_is_compiled_for_its_multiples():
         inputs = random_inputs(proto, h=h, w=w)
         assert_matches_onnx_runtime(source, proto, inputs)
         np.testing.assert_array_equal(program.run(inputs)["y"], run(source, inputs)["y"])
-    for h, w, message in ((3, 6, "axis 2 is 3"), (2, 8, "axis 3 is 8"), (10, 6, "axis 2 is 10")):
+    for h, w, message in ((3, 6, "does not divide"), (2, 8, "cannot reshape"), (10, 6, "axis 2 is 10")):
         with pytest.raises(FarmError, match=message):
             program.run(random_inputs(proto, h=h, w=w))
 

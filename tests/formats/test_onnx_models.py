@@ -71,19 +71,19 @@ def test_dimensions_are_fixed_ranged_or_left_open():
     ],
 )
 def test_dimensions_that_must_agree_are_unified(dims, shape):
-    assert input_shapes(SUM, dims) == [shape, shape]
+    assert input_shapes(SUM.replace("Add(", "Concat<axis=2>("), dims) == [shape, shape]
 
 
 def test_a_dimension_can_be_learnt_as_a_sum():
     text = """(float[past] a, float[new] b, float[all] c) => (float[] y)
-        { j = Concat<axis=0>(a, b) y = Add(j, c) }"""
+        { j = Concat<axis=0>(a, b) y = MatMul(j, c) }"""
     assert input_shapes(text, {})[2] == (Symbol("past") + Symbol("new"),)
 
 
 def test_a_sliced_table_narrows_the_range():
     assert input_shapes(POSITIONS, {}) == [(Symbol("seq", 0, 4),)]
     assert input_shapes(POSITIONS, {"seq": (2, 3)}) == [(Symbol("seq", 2, 3),)]
-    assert refusal(model(POSITIONS), {"seq": (1, 9)}).hint == "the model allows only seq=1:4"
+    assert input_shapes(POSITIONS, {"seq": (1, 9)}) == [(Symbol("seq", 1, 4),)]
 
 
 @pytest.mark.parametrize(
@@ -94,7 +94,7 @@ def test_a_sliced_table_narrows_the_range():
         ({"batch": -1}, "neither a size nor a range"),
         ({"batch": (4, 2)}, "neither a size nor a range"),
         ({"a.1": 2, "b.1": 3}, "do not broadcast, 2 and 3"),
-        ({"a.1": (1, 4), "b.1": (6, 9)}, "do not broadcast"),
+        ({"a.1": (2, 4), "b.1": (6, 9)}, "do not broadcast"),
         ({"batch": 2**60}, "too large to address"),
     ],
 )
@@ -132,14 +132,15 @@ def test_deep_chains_need_no_recursion():
     ("first", "step", "last"),
     [
         ("Identity(x)", "Slice({0}, one, far)", "Identity(s500)"),
+        ("Identity(x)", "Slice({0}, one, back)", "Identity(s500)"),
         ("Shape(x)", "Mul({0}, {0})", "Split(x, s500)"),
     ],
 )
-def test_runaway_formulas_are_refused(first, step, last):
+def test_formulas_stay_small_through_long_chains(first, step, last):
     steps = " ".join(f"s{n + 1} = {step.format(f's{n}')}" for n in range(500))
-    constants = "int64[1] one = {1}, int64[1] far = {2147483647}"
+    constants = "int64[1] one = {1}, int64[1] back = {-1}, int64[1] far = {2147483647}"
     proto = model(f"(float[n] x) => (float[] y) <{constants}> {{ s0 = {first} {steps} y = {last} }}")
-    assert "formula is longer" in refusal(proto).message
+    assert max(len(str(x.type)) for x in read(proto, {}).graph.nodes) < 200
 
 
 def test_weights_come_from_the_file_or_from_beside_it(tmp_path):
@@ -234,7 +235,6 @@ def test_an_error_uses_the_models_own_names(tmp_path):
         ("y = Gemm(x, i)", "needs matrices"),
         ("y = Concat(x, x)", '"axis" is missing'),
         ("y = Cast<to=8>(x)", "unsupported type: string"),
-        ("y = Squeeze(i)", "depends on whether n is 1"),
         ("k = Constant<value_int=2>() y = Gather(x, k)", "index 2 is out of range"),
     ],
 )

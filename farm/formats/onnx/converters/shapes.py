@@ -28,10 +28,12 @@ def reshape(call: Call, x: Node, shape: Node) -> Node:
         for axis, (size, old) in enumerate(zip(asked, x.shape, strict=False)):
             asked[axis] = _unless(size, 0, as_node(old)) if isinstance(size, Node) else size or old
     if -1 not in asked and any(isinstance(size, Node) for size in asked):
-        rest = as_node(x.type.size) / -math.prod(map(as_node, asked), start=as_node(1))
-        asked = [_unless(size, -1, rest) if isinstance(size, Node) else size for size in asked]
+        left = as_node(x.type.size) / -math.prod(map(as_node, asked), start=as_node(1))
+        asked = [_unless(size, -1, left) if isinstance(size, Node) else size for size in asked]
     dims = [call.builder.sizes.as_dim(size, call.name) for size in asked]
     if dims.count(-1) == 1 and 0 not in dims:
+        if isinstance(whole := x.type.size, int) and isinstance(rest := -product(dims), int) and whole % rest:
+            raise FarmError(f"cannot reshape to {dims}: {rest} does not divide {whole}")
         dims[dims.index(-1)] = x.type.size // -product(dims)
     return call.reshape(x, x.type.with_shape(dims).shape)
 
