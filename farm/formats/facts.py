@@ -36,6 +36,7 @@ class Facts:
         self._axes = {dim.name: axis for dim, axis in axes if isinstance(dim, Symbol)}
         self._requested = {symbol.name for symbol in bound.requested}
         self._learnt: dict[Symbol, Dim] = {}
+        self._in_values: set[Symbol] = set()  # at least the symbols that occur in what has been learnt
         self._proofs: Counter[str] = Counter()
         self.reasons: list[Reason] = []
         # A node's name and two dimensions that it broadcasts, if later ops need the result to be the first.
@@ -52,7 +53,8 @@ class Facts:
         """If the model's names say that the two are equal, take their word for it."""
         if not self.are_inputs(a, b) or self._promised(a - b) != 0:
             return False
-        needed = symbols_of([substitute(a - b, self._learnt)])
+        if not (needed := symbols_of([substitute(a - b, self._learnt)])):
+            return True
         self._proofs.update({declared_name(symbol) for symbol in needed})
         proven = (x for x in self._promises if self._proofs[declared_name(x)] >= MAX_PROOFS)
         for symbol in dict.fromkeys([*needed, *(x for x in proven if declared_name(x) != x.name)]):
@@ -61,8 +63,7 @@ class Facts:
                 if (value := substitute(self._promises[found], self._learnt)) == found:
                     break
                 self._learn(found, value)
-        if needed:
-            self._explain(node, problem, shown)
+        self._explain(node, problem, shown)
         return True
 
     def believe_formulas(self, among: Sequence[Dim]) -> None:
@@ -106,8 +107,10 @@ class Facts:
         return substitute(substitute(dim, self._promises), self._promises)  # a repeated name may be a formula
 
     def _learn(self, symbol: Symbol, value: Dim) -> None:
-        step = {symbol: value}
-        self._learnt = {x: substitute(dim, step) for x, dim in self._learnt.items()} | step
+        if symbol in self._in_values:
+            self._learnt = {x: substitute(dim, {symbol: value}) for x, dim in self._learnt.items()}
+        self._learnt[symbol] = value
+        self._in_values.update(symbols_of([value]))
         self.is_stale = True
 
     def _explain(self, node: str, problem: str, shown: Sequence[Dim]) -> None:

@@ -17,7 +17,7 @@ from __future__ import annotations
 
 import math
 from collections import ChainMap, Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, TypeVar, cast
 
@@ -42,8 +42,9 @@ from farm.ir.types import Unequal
 T = TypeVar("T")
 R = TypeVar("R")
 
-MAX_CHECKS = 4096  # for one node, which may have that many operands
+MAX_CHECKS = 256  # how often one node is converted
 MAX_ATOMS = 8  # divisions, minima and maxima in a formula, before a symbol takes its place
+MAX_TERMS = 32  # in a tensor's number of elements, likewise
 SMALL_SIZES = 130  # a symbol's values that are tried, in proving that a formula is not 1 alone
 
 
@@ -144,14 +145,16 @@ class RunTimeSizes:
             try:
                 return convert(operands)
             except Unequal as error:
-                a, b = error.pairs[0]
-                self.require_equal(a, b, site, error.problem)
+                failure, changes = FarmError(**error.fields()), dict[Dim, Dim]()
                 dims = {dim for x in operands if isinstance(x, Node) for dim in x.shape}
-                failure = FarmError(**error.fields())
-                if not (found := [x for x in (a, b) if isinstance(x, Expr) and x in dims]):
+                for a, b in error.pairs:
+                    self.require_equal(a, b, site, error.problem)
+                    if found := [x for x in (b, a) if isinstance(x, Expr) and x in dims]:
+                        old = max(found, key=complexity)
+                        changes.setdefault(old, a if old == b else b)
+                if not changes:
                     break
-                old = max(found, key=complexity)
-                operands = [_with_dim(x, old, a if old == b else b) for x in operands]
+                operands = [_with_dims(x, changes) for x in operands]
         raise failure
 
     def require_at_most(self, a: Dim, b: Dim, site: Site, problem: str) -> None:
@@ -197,10 +200,14 @@ class RunTimeSizes:
 
     def shortened(self, x: Node, name: str) -> Node:
         """The tensor, with a symbol for each long formula. Each op could otherwise double their length."""
-        is_long = (isinstance(dim, Expr) and dim.key.count("(") > MAX_ATOMS for dim in x.shape)
-        return ops.fit(
-            x, [self.named(dim, name) if long else dim for dim, long in zip(x.shape, is_long, strict=True)]
-        )
+        expands = math.prod(len(terms_of(dim)) or 1 for dim in x.shape) > MAX_TERMS
+
+        def is_long(dim: Dim) -> bool:
+            return isinstance(dim, Expr) and (
+                dim.key.count("(") > MAX_ATOMS or (expands and len(dim.terms) > 1)
+            )
+
+        return ops.fit(x, [self.named(dim, name) if is_long(dim) else dim for dim in x.shape])
 
     def reshape(self, x: Node, shape: Sequence[Dim], site: Site) -> Node:
         if (size := product(shape)) != x.type.size:
@@ -210,10 +217,8 @@ class RunTimeSizes:
         return ops.reshape(x, shape)
 
 
-def _with_dim(x: T, old: Dim, new: Dim) -> T:
-    if not isinstance(x, Node):
-        return x
-    return cast(T, ops.fit(x, [new if dim == old else dim for dim in x.shape]))
+def _with_dims(x: T, changes: Mapping[Dim, Dim]) -> T:
+    return cast(T, ops.fit(x, [changes.get(dim, dim) for dim in x.shape])) if isinstance(x, Node) else x
 
 
 def complexity(dim: Dim) -> int:

@@ -4,21 +4,16 @@ from __future__ import annotations
 
 import ast
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import reduce
 
 from farm.errors import FarmError
-from farm.ir.dims import Dim, at_most, ceil_divide, maximum, minimum, terms_of
+from farm.ir.dims import Dim, at_most, ceil_divide, maximum, minimum, terms_of, total
 
-MAX_LENGTH = 2000
-MAX_TERMS = 64
+MAX_LENGTH = 100_000
+MAX_TERMS = 64  # that a product may expand to; a sum costs only as much as its text
 
-_OPERATORS: dict[type[ast.operator], Callable[[Dim, Dim], Dim]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.FloorDiv: operator.floordiv,
-}
+_SIGNS = {ast.Add: 1, ast.Sub: -1}
 _FUNCTIONS = {"min": minimum, "max": maximum}
 _ROUNDINGS = {"floor": operator.floordiv, "ceil": ceil_divide, "ceiling": ceil_divide}
 
@@ -51,11 +46,19 @@ def _integer(tree: ast.expr, symbols: Mapping[str, Dim]) -> Dim:
         case ast.UnaryOp(op=ast.USub(), operand=operand):
             return -_integer(operand, symbols)
         case ast.Call(func=ast.Name(id=name), args=[_, _, *_] as operands) if name.lower() in _FUNCTIONS:
-            return _small(reduce(_FUNCTIONS[name.lower()], [_integer(x, symbols) for x in operands]))
+            return reduce(_FUNCTIONS[name.lower()], [_integer(x, symbols) for x in operands])
         case ast.Call(func=ast.Name(id=name), args=[operand]) if name in _ROUNDINGS:
-            return _small(_ROUNDINGS[name](*_fraction(operand, symbols)))
-        case ast.BinOp(left=left, op=op, right=right) if type(op) in _OPERATORS:
-            return _small(_OPERATORS[type(op)](_integer(left, symbols), _integer(right, symbols)))
+            return _ROUNDINGS[name](*_fraction(operand, symbols))
+        case ast.BinOp(left=left, op=ast.Mult(), right=right):
+            return _times(_integer(left, symbols), _integer(right, symbols))
+        case ast.BinOp(left=left, op=ast.FloorDiv(), right=right):
+            return _integer(left, symbols) // _integer(right, symbols)
+        case ast.BinOp(op=ast.Add() | ast.Sub()):
+            terms = []
+            while isinstance(tree, ast.BinOp) and type(tree.op) in _SIGNS:  # a long sum needs no recursion
+                terms.append(_integer(tree.right, symbols) * _SIGNS[type(tree.op)])
+                tree = tree.left
+            return total([_integer(tree, symbols), *terms])
     raise ValueError
 
 
@@ -66,15 +69,15 @@ def _fraction(tree: ast.expr, symbols: Mapping[str, Dim]) -> tuple[Dim, Dim]:
     (a, b), (c, d) = _fraction(tree.left, symbols), _fraction(tree.right, symbols)
     match tree.op:
         case ast.Add() | ast.Sub():
-            return _small(_OPERATORS[type(tree.op)](a * d, c * b)), _small(b * d)
+            return _times(a, d) + _times(c, b) * _SIGNS[type(tree.op)], _times(b, d)
         case ast.Mult():
-            return _small(a * c), _small(b * d)
+            return _times(a, c), _times(b, d)
         case ast.Div() if c != 0 and at_most(0, c):
-            return _small(a * d), _small(b * c)
+            return _times(a, d), _times(b, c)
     raise ValueError
 
 
-def _small(dim: Dim) -> Dim:
-    if len(terms_of(dim)) > MAX_TERMS:
+def _times(a: Dim, b: Dim) -> Dim:
+    if len(terms_of(a)) * len(terms_of(b)) > MAX_TERMS:
         raise ValueError
-    return dim
+    return a * b

@@ -8,7 +8,7 @@ from typing import TypeAlias
 from farm.errors import FarmError
 from farm.ir import Dim, DType, Node
 from farm.ir.dims import ceil_divide, less, maximum, minimum, product
-from farm.ir.types import equate
+from farm.ir.types import Unequal, equate
 from farm.ops.build import cast, constant, crop, dim_value, pad, reshape, where
 from farm.ops.elementwise import INTEGERS, Equal
 from farm.ops.leaves import Iota
@@ -54,10 +54,10 @@ def extent(start: Dim, end: Dim, step: int, size: Dim) -> Cut:
 
 
 def concatenate(axis: int, first: Node, *rest: Node) -> Node:
-    for x in rest:
-        for n, (a, b) in enumerate(zip(first.shape, x.shape, strict=False)):
-            if n != axis:
-                equate(a, b, f"the operands differ on axis {n}")
+    for n, dim in enumerate(first.shape):
+        others = dict.fromkeys(x.shape[n] for x in rest if n != axis and x.rank == first.rank)
+        if pairs := [(dim, other) for other in others if other != dim]:
+            raise Unequal.of(pairs, f"the operands differ on axis {n}")
     return Concat(axis)(first, *rest) if rest else first
 
 

@@ -132,27 +132,15 @@ class Call:
         graph: GraphProto = self._attribute(name, AttributeProto.GRAPH, None)
         return graph
 
-    def dims(
-        self,
-        name: str,
-        operand: Node | None = None,
-        default: Sequence[Dim] | None = None,
-        *,
-        signed: bool = False,
-    ) -> list[Dim]:
+    def dims(self, name: str, operand: Node | None = None, default: Sequence[Dim] | None = None) -> list[Dim]:
         """A list of dimensions, from `operand` if it is given and else from the attribute `name`.
 
         Many of ONNX's attributes became operands in a later opset. An element that does not fold becomes a
-        run-time symbol, and a run fails if it is negative, unless the list is `signed`.
+        run-time symbol, and a run fails if it is negative.
         """
         if operand is None:
             return list(self._attribute(name, AttributeProto.INTS, default))
-
-        def size(x: Node) -> Dim:
-            return self.builder.sizes.as_dim(ops.Maximum(x, ops.like(0, x)) if signed else x, self.name)
-
-        found = self.elements(name, operand)
-        return [(size(x) - size(-x) if signed else size(x)) if isinstance(x, Node) else x for x in found]
+        return [self.builder.sizes.as_dim(x, self.name) for x in self.elements(name, operand)]
 
     def elements(self, name: str, vector: Node) -> list[Dim | Node]:
         """The elements of a vector of sizes: a dimension for each that folds, and else an int64 scalar."""

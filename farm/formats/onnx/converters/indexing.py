@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from farm import ops
 from farm.errors import FarmError
 from farm.formats.converters import Converters
-from farm.formats.onnx.call import Call, Table
+from farm.formats.onnx.call import Call, Table, as_node
 from farm.formats.onnx.tensors import dtype_of
-from farm.ir import DType, Node
+from farm.ir import Dim, DType, Node, Operand
 from farm.ir.dims import at_most, ceil_divide, maximum, total
 from farm.ir.types import equate
 
@@ -174,28 +174,54 @@ def _per_batch(numbers: Node, batch: Node) -> Node:
 def pad(
     call: Call, x: Node, pads: Node | None = None, fill: Node | None = None, axes: Node | None = None
 ) -> Node:
-    widths = call.dims("pads", pads, signed=True)
+    widths = call.elements("pads", pads) if pads else list[Dim | Node](call.dims("pads"))
     along = [ops.axis_of(axis, x.rank) for axis in call.ints("axes", axes, range(x.rank))]
     if len(widths) != 2 * len(along) or len(set(along)) < len(along):
         raise FarmError(f"the pads {widths} are not two for each of the axes {along}")
-    before, after = (
-        [dict(zip(along, half, strict=True)).get(axis, 0) for axis in range(x.rank)]
-        for half in (widths[: len(along)], widths[len(along) :])
-    )
-    # A negative width removes elements.
-    removed = [(maximum(-a, 0), maximum(-b, 0)) for a, b in zip(before, after, strict=True)]
-    added = [maximum(width, 0) for width in before], [maximum(width, 0) for width in after]
-    mode = call.choice("mode", "constant", "edge", "reflect", "wrap")
+    mode, sizes = call.choice("mode", "constant", "edge", "reflect", "wrap"), call.builder.sizes
+    value = call.real("value", 0) if fill is None else call.reshape(fill, ())
+
+    def positive(width: Dim | Node) -> Dim:
+        return (
+            sizes.as_dim(ops.Maximum(width, as_node(0)), call.name)
+            if isinstance(width, Node)
+            else maximum(width, 0)
+        )
+
+    # What is added at each end of an axis, and what a negative width removes there.
+    edges = {
+        axis: _Edges(positive(before), positive(after), positive(-before), positive(-after))
+        for axis, before, after in zip(along, widths, widths[len(along) :], strict=False)
+    }
+    if not any(isinstance(width, Node) for width in widths):
+        return _padded(x, edges, mode, value)
+    for axis, ends in edges.items():  # one at a time, as the product of such sums would be a huge formula
+        x = _padded(x, {axis: ends}, mode, value)
+        x = ops.fit(x, [sizes.named(dim, call.name) if n == axis else dim for n, dim in enumerate(x.shape)])
+    return x
+
+
+class _Edges(NamedTuple):
+    before: Dim = 0
+    after: Dim = 0
+    cut_before: Dim = 0
+    cut_after: Dim = 0
+
+
+def _padded(x: Node, edges: Mapping[int, _Edges], mode: str, fill: Operand) -> Node:
+    def cropped(y: Node) -> Node:
+        return ops.cut(
+            y, {n: (e.cut_before, 1, y.shape[n] - e.cut_before - e.cut_after) for n, e in edges.items()}
+        )
+
+    every = [edges.get(axis, _Edges()) for axis in range(x.rank)]
     if mode == "constant":
-        shape = [total(parts) for parts in zip(before, x.shape, after, strict=True)]
-        x = ops.pad(x, *added, call.real("value", 0) if fill is None else ops.reshape(fill, ()))
-        return ops.cut(x, {axis: (removed[axis][0], 1, shape[axis]) for axis in along})
-    x = ops.cut(x, {axis: (removed[axis][0], 1, x.shape[axis] - total(removed[axis])) for axis in along})
-    for axis, (first, last) in enumerate(zip(*added, strict=True)):
+        return cropped(ops.pad(x, [e.before for e in every], [e.after for e in every], fill))
+    x = cropped(x)
+    for axis, (first, last, _, _) in enumerate(every):
         if first or last:
-            size = ops.dim_value(x.shape[axis], DType.INT64)
-            place = ops.Iota(first + x.shape[axis] + last)() - ops.dim_value(first, DType.INT64)
-            x = ops.Gather(axis, _CHECKED)(x, _source_index(place, size, mode))
+            place = ops.Iota(first + x.shape[axis] + last)() - as_node(first)
+            x = ops.Gather(axis, _CHECKED)(x, _source_index(place, as_node(x.shape[axis]), mode))
     return x
 
 
