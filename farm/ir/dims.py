@@ -21,6 +21,7 @@ Terms: TypeAlias = "Mapping[Monomial, int]"
 Bounds: TypeAlias = tuple[float, float]  # inclusive; exact integers, or infinite
 
 TYPICAL_DIMENSION = 128
+MAX_EXTREMES = 10  # minima and maxima in a formula that `at_most` splits into cases: each doubles its work
 _KEY = attrgetter("key")
 
 
@@ -376,6 +377,8 @@ def at_most(a: Dim, b: Dim) -> bool:
     low, high = bounds(gap)
     if low >= 0 or high < 0 or isinstance(gap, int):
         return low >= 0
+    if gap.key.count("Min(") + gap.key.count("Max(") > MAX_EXTREMES:
+        return False
     is_linear = max(map(len, gap.terms)) == 1
     # An atom's key holds those of the atoms that bound it, so this eliminates inner loop counters first.
     for atom in sorted(gap.atoms, key=lambda atom: -len(atom.key)):
