@@ -13,7 +13,7 @@ LENGTHS = (16, 100, 512)
 
 
 def measure(dynamic, length):
-    path, dims, inputs = networks.minilm(1, length)
+    path, dims, inputs, _ = networks.minilm(1, length)
     programs = {"dynamic": dynamic, "fixed": farm.compile(path, dims=dims, threads=1)}
     np.testing.assert_allclose(*(x.run(inputs)["last_hidden_state"] for x in programs.values()), atol=1e-4)
     times = interleave(

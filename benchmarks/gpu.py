@@ -43,7 +43,7 @@ def measure_kernel(target, kernel, record, *, timed, with_peers):
 
 
 def measure_model(target, *, timed):
-    path, dims, inputs = networks.CASES[MODEL]()
+    path, dims, inputs, _ = networks.CASES[MODEL]()
     program, expected = (
         farm.compile(path, dims=dims, target=target),
         runtimes.onnx_runtime(path, dims, 1)(inputs),

@@ -46,6 +46,7 @@ from farm.ir.dims import ceil_divide, substitute, terms_of
 
 # Where a polynomial's constants must stay in registers, an epilogue has room for only this many vectors.
 CROWDED_EPILOGUE_VECTORS = 2
+MAX_REMAINDER = 5  # rows. Each smaller tile is more code to compile.
 
 Span: TypeAlias = tuple[Dim, Dim]  # start and count
 
@@ -120,7 +121,9 @@ class StageEmitter(Evaluator):
         if isinstance(whole, int):
             sizes = [step, whole % step] if whole % step else [step]
         elif width == 1:
-            sizes = sorted({step, min(step, 2), 1}, reverse=True)
+            # A product's small tile waits on its few accumulators, so its remainder should be a single tile.
+            most = MAX_REMAINDER if self._stage.contraction and along in self._stage.axes else 2
+            sizes = [step, *range(min(step - 1, most), 0, -1)]
         else:
             yield step, count // step, False
             yield width, ceil_divide(count % step, width), True

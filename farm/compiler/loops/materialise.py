@@ -122,6 +122,12 @@ def _regroups(node: Node) -> bool:
     ]
 
 
+def _shifts_rows(reader: Node, product: _Inlined) -> bool:
+    """Whether it trims a reshaped product. Its elements would then not fall into the product's tiles."""
+    is_offset = isinstance(reader.op, ops.Slice) and any(reader.op.starts) and product.depth >= RESHAPE_DEPTH
+    return is_offset and 2 * typical(reader.type.size) > typical(reader.inputs[0].type.size)
+
+
 def _must_store(x: Node, operand: _Inlined, reader: Node, anchor: Node | None) -> bool:
     if isinstance(reader.op, ops.Concat):
         return False  # each of its operands gets a stage anyway
@@ -136,7 +142,11 @@ def _must_store(x: Node, operand: _Inlined, reader: Node, anchor: Node | None) -
             not once
             or reader.op.pattern in (Pattern.MOVEMENT, Pattern.OPAQUE)
             or anchor not in (None, operand.anchor)
+            or (operand.anchor.op.pattern is Pattern.CONTRACTION and _shifts_rows(reader, operand))
         )
+    # Each tap of a window would repeat the work, but for one instruction of it, which padding may be.
+    if isinstance(op := reader.op, ops.Windows) and (operand.work - 1) * op.size >= 2 * EXPENSIVE * op.stride:
+        return True
     if isinstance(reader.op, ops.Attention) and x is not reader.inputs[0]:
         # A cache may be widened as it is read. A mask has an element for each score, so it is never stored.
         return x in reader.inputs[1:3] and operand.work > 1

@@ -21,6 +21,7 @@ from farm.ir import Dim, Expr, Symbol
 from farm.ir.dims import substitute, symbols_of, typical
 from farm.ir.lazy import cached_property
 
+_DYNAMIC_COST = 1.05  # an axis of unknown length usually ends in a partial vector
 _GATHER_COST = 2  # instructions for each lane
 _HORIZONTAL_COST = 12  # instructions to fold one vector's lanes
 
@@ -153,7 +154,7 @@ class Stage:
 
         def cost(along: Symbol) -> float:
             size = typical(extent(along))
-            vectors = -(-size // LANES)
+            vectors = -(-size // LANES) * (1 if isinstance(extent(along), int) else _DYNAMIC_COST)
             accesses = sum(
                 1 if step in (0, 1) else _GATHER_COST * min(size, LANES) for step in self.strides(along)
             )
