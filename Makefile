@@ -29,6 +29,7 @@ lint: $(VENV)/.installed-dev
 benchmark: $(VENV)/.installed-benchmark
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.dynamic
+	$(BIN)/python -m benchmarks.published
 	$(BIN)/python -m benchmarks.graphs
 
 $(BIN)/python:

@@ -1,4 +1,4 @@
-"""Reading and splitting graphs of 10,000 and 100,000 nodes, in time and memory."""
+"""How time and memory grow: in compiling long or wide graphs, and in reading and splitting large ones."""
 
 import multiprocessing
 import statistics
@@ -6,14 +6,16 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from itertools import pairwise, starmap
 from pathlib import Path
 
 import onnx
 from onnx import TensorProto, helper
 
-from benchmarks.harness import interleave, print_table, ratios
+from benchmarks.harness import empty_home, interleave, print_table, ratios
 
 SIZES = (10_000, 100_000)
+COUNTS = (10, 100, 1000)
 ROUNDS = 3
 STEP = ("Tanh", "Mul", "Softmax", "Add")
 
@@ -72,7 +74,46 @@ def measure(name, chains, folder):
     return cells
 
 
+def chain(step, count):
+    steps = " ".join(step.format(x=f"s{n}", y=f"s{n + 1}") for n in range(count))
+    constants = "int64[1] zero = {0}, int64[1] one = {1}, int64[1] far = {2147483647}"
+    return f"(float[n] s0) => (float[] s{count}) <{constants}> {{ {steps} }}"
+
+
+def concat(shape, count):
+    inputs = ", ".join(f"float[{shape.format(n)}] x{n}" for n in range(count))
+    return f"({inputs}) => (float[] y) {{ y = Concat<axis=0>({', '.join(f'x{n}' for n in range(count))}) }}"
+
+
+ROLL = "a{y} = Slice({x}, one, far) b{y} = Slice({x}, zero, one) {y} = Concat<axis=0>(a{y}, b{y})"
+COMPILED = {
+    "Slices of a dynamic axis": partial(chain, "{y} = Slice({x}, one, far)"),
+    "Rolls of a dynamic axis": partial(chain, ROLL),
+    "Concat inputs of one fixed shape": partial(concat, "2,4"),
+    "Concat inputs, each with a length of its own": partial(concat, "n{},4"),
+    "Concat inputs of one dynamic width": partial(concat, "2,n"),
+}
+
+
+def compile_seconds(text):
+    import farm
+
+    proto = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["" : 17]> graph {text}')
+    with empty_home():
+        start = time.perf_counter()
+        farm.compile(proto)
+        return time.perf_counter() - start
+
+
+def measure_compiling(name, make):
+    sides = {count: partial(compile_seconds, make(count)) for count in COUNTS}
+    times = list(interleave(sides, ROUNDS).values())
+    growth = (statistics.median(ratios(many, few)) for few, many in pairwise(times))
+    return name, ", ".join(f"{statistics.median(x):.2f}" for x in times), ", ".join(f"{x:.1f}" for x in growth)
+
+
 def main():
+    print_table(["With 10, 100 and 1,000", "Seconds", "Ratios"], starmap(measure_compiling, COMPILED.items()))
     shapes = {
         "One deep chain": lambda nodes: 1,
         "Chains of 20 nodes, side by side": lambda nodes: nodes // 20,

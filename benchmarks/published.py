@@ -1,4 +1,7 @@
-"""Published models at dynamic sizes, on one thread, beside ONNX Runtime: `python -m benchmarks.published [NAME...]`."""
+"""Published models at dynamic sizes, on one thread, beside ONNX Runtime.
+
+python -m benchmarks.published [NAME...]
+"""
 
 import statistics
 import sys
@@ -19,7 +22,7 @@ def measure(name):
     assert error <= TOLERANCE, f"{name} differs by {error}"
     times = interleave({call: partial(seconds_per_call, call, 0.05) for call in calls}, PAIRS).values()
     shape = "x".join(map(str, next(iter(inputs.values())).shape))
-    return name, shape, *(f"{statistics.median(x) * 1e3:.3g}" for x in times), spread(ratios(*times))
+    return name, shape, *(f"{statistics.median(x) * 1e3:.2f}" for x in times), spread(ratios(*times))
 
 
 def main(patterns):

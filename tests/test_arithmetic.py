@@ -80,6 +80,28 @@ def attention_division():
     return model_of(nodes, x, one=np.ones((8, 1, 1), F), three=F(3)), x, None
 
 
+def attention_of(scores, x, **weights):
+    """One query for each row of `x`, whose elements are both the keys and, through a Sign, the values."""
+    nodes = f"{scores} p = Softmax(d) t = Transpose<perm=[0,2,1]>(x) v = Sign(t) y = MatMul(p, v)"
+    return model_of(nodes, x, one=np.ones((len(x), 1, 1), F), **weights), x, None
+
+
+def merged_scales():
+    """The model's scaled keys overflow."""
+    scores = "k = Mul(x, large) s = MatMul(one, k) d = Mul(s, small)"
+    return attention_of(scores, F([[[1e30, -1]]]), large=F(1e20), small=F(1e-20))
+
+
+def mask_as_bias():
+    scores = "s = MatMul(one, x) d = Where(mask, s, lowest)"
+    return attention_of(scores, F([[[1, np.inf, 2]]]), mask=[True, False, True], lowest=F(-np.inf))
+
+
+def hidden_keys():
+    """The last score outweighs its mask."""
+    return attention_of("s = MatMul(one, x) d = Add(s, bias)", F([[[-1, -2, 1e35]]]), bias=F([0, 0, -1e30]))
+
+
 def integer_products():
     """The dequantised input overflows, and the integers do not."""
     x = np.uint8([[200, 100, 50, 25]])
@@ -99,7 +121,8 @@ def reciprocal_scale():
     "liberty",
     [
         *(winograd, folded_scale, batch_norm_offset, transposed_phases, resize_zero_weights),
-        *(log_sum_exp, attention_division, integer_products, reciprocal_scale),
+        *(log_sum_exp, attention_division, merged_scales, mask_as_bias, hidden_keys),
+        *(integer_products, reciprocal_scale),
     ],
 )
 def test_a_liberty_is_taken_only_without_exact(liberty):

@@ -137,12 +137,12 @@ def kokoro(file, op):
 
 
 def kokoro_errors():
-    """The STFT takes sines of phases in the thousands, and its own phases are unstable. So compare the former."""
+    """The STFT's input is sines of angles in the thousands, which lose digits. So compare the angles."""
     return [largest_error([a], [b]) for a, b in zip(*kokoro("model", "Sin"), strict=True)]
 
 
 def quantised_kokoro_distance():
-    """One rounding that differs changes all that follows. So compare how far the phonemes' durations stray."""
+    """One rounding that differs changes all that follows. So compare how far the durations stray."""
     exact = np.hstack(kokoro("model", "Round")[1])
     ours, theirs = (abs(np.hstack(x) - exact).mean() for x in kokoro("model_quantized", "Round"))
     return ours / theirs
