@@ -109,7 +109,11 @@ def measure_compiling(name, make):
     sides = {count: partial(compile_seconds, make(count)) for count in COUNTS}
     times = list(interleave(sides, ROUNDS).values())
     growth = (statistics.median(ratios(many, few)) for few, many in pairwise(times))
-    return name, ", ".join(f"{statistics.median(x):.2f}" for x in times), ", ".join(f"{x:.1f}" for x in growth)
+    return (
+        name,
+        ", ".join(f"{statistics.median(x):.2f}" for x in times),
+        ", ".join(f"{x:.1f}" for x in growth),
+    )
 
 
 def main():

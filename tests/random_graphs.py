@@ -209,7 +209,8 @@ class _Builder:
 
     def broadcast(self, x):
         shape = (1, *x.shape) if self.chance(0.5) else x.shape
-        return ops.Broadcast(tuple(self.size() if dim == 1 else dim for dim in shape))(x)
+        shape = tuple(self.size() if dim == 1 else dim for dim in shape)
+        return (ops.Fit(shape, broadcasts=True) if len(shape) == x.rank else ops.Broadcast(shape))(x)
 
     def slice(self, x):
         def part(dim):

@@ -81,9 +81,9 @@ def attention_division():
 
 
 def attention_of(scores, x, **weights):
-    """One query for each row of `x`, whose elements are both the keys and, through a Sign, the values."""
+    """Two queries. The elements of `x` are the keys and, through a Sign, the values."""
     nodes = f"{scores} p = Softmax(d) t = Transpose<perm=[0,2,1]>(x) v = Sign(t) y = MatMul(p, v)"
-    return model_of(nodes, x, one=np.ones((len(x), 1, 1), F), **weights), x, None
+    return model_of(nodes, x, one=np.ones((1, 2, 1), F), **weights), x, None
 
 
 def merged_scales():
@@ -99,7 +99,8 @@ def mask_as_bias():
 
 def hidden_keys():
     """The last score outweighs its mask."""
-    return attention_of("s = MatMul(one, x) d = Add(s, bias)", F([[[-1, -2, 1e35]]]), bias=F([0, 0, -1e30]))
+    bias = F([[0, 0, -1e30]] * 2)
+    return attention_of("s = MatMul(one, x) d = Add(s, bias)", F([[[-1, -2, 1e35]]]), bias=bias)
 
 
 def integer_products():

@@ -249,7 +249,8 @@ def _check_pair(x: Node, y: Node, output: str, given: Collection[Symbol]) -> Non
         for symbol in set(symbols_of([dim])).difference(given):
             if dim == following or not as_multiple(dim):
                 problem = f"nothing gives axis {axis} a size: no other input has {symbol}, and it never grows"
-                raise refusal(problem, f"fix it with --dim {symbol}=N")
+                name = symbol.name if symbol.name.isidentifier() else f"{x.name}.{axis}"
+                raise refusal(problem, f"fix it with --dim {name}=N")
             if symbol.low:
                 raise refusal(f"axis {axis} starts empty, but {symbol} is compiled for {symbol.low} or more")
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import reduce
 
 from farm.errors import FarmError
@@ -15,7 +15,11 @@ MAX_TERMS = 64  # that a product may expand to; a sum costs only as much as its 
 
 _SIGNS = {ast.Add: 1, ast.Sub: -1}
 _FUNCTIONS = {"min": minimum, "max": maximum}
-_ROUNDINGS = {"floor": operator.floordiv, "ceil": ceil_divide, "ceiling": ceil_divide}
+_ROUNDINGS: dict[str, Callable[[Dim, Dim], Dim]] = {
+    "floor": operator.floordiv,
+    "ceil": ceil_divide,
+    "ceiling": ceil_divide,
+}
 
 
 def dim_text(dim: Dim) -> int | str:

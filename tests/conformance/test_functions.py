@@ -64,7 +64,7 @@ def test_everything_unsupported_is_in_one_message():
         )
     )
     named = {detail.partition(":")[0] for detail in error.details} - {"If"}
-    expected = "StringSplit elsewhere.Op RegexFullMatch ImageDecoder SequenceAt string sequence"
+    expected = "StringSplit elsewhere.Op RegexFullMatch ImageDecoder string sequence"
     assert named == set(expected.split())
     assert all(name in error.message for name in named)
 

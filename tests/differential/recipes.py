@@ -156,16 +156,20 @@ def reshape(g):
         case 0:
             return g.op("Flatten", x, axis=g.between(0, x.rank))
         case 1:
-            return g.op(
-                "Reshape", x, g.op("Shape", g.pick(where=lambda y: y.first.size == x.first.size), exact=True)
-            )
+            return reshaped(g, x, g.op("Shape", g.pick(where=lambda y: y.first.size == x.first.size), exact=True))
         case 2:
             return g.op("Unsqueeze", x, [g.between(0, x.rank)])
         case 3:
             return g.op("Squeeze", x, g.choice(None, [axis_of(g, x)]))
     parts = [g.choice([0], [2], dim(g, x, axis_of(g, x)), size(g)) for _ in range(g.between(0, 2))]
     parts.insert(g.between(0, len(parts)), [-1])
-    return g.op("Reshape", x, sizes(g, *parts), exact=x.exact)
+    return reshaped(g, x, sizes(g, *parts))
+
+
+def reshaped(g, x, shape):
+    """For an empty tensor, a computed size of 0 is documented to differ from ONNX's."""
+    is_ambiguous = any(not x.feeds[feed].size and 0 in shape.feeds[feed] for feed in g.live)
+    return g.op("Reshape", x, shape, allowzero=int(is_ambiguous))
 
 
 @recipe()

@@ -1,6 +1,7 @@
 """Shape arithmetic as exporters write it, in nodes and in the names of dimensions."""
 
 import math
+import re
 
 import numpy as np
 import pytest
@@ -121,7 +122,7 @@ def sized_by(steps):
 def test_computed_sizes_are_right(steps):
     proto = sized_by(steps)
     source = read(proto, {})
-    assert bool(source.graph.effects) == ("f," in steps)  # only a run can round a float
+    assert bool(source.graph.effects) == bool(re.search(r"\bf\b", steps))  # only a run can round a float
     for h in range(14):
         assert_matches_onnx_runtime(source, proto, random_inputs(proto, h=h))
 

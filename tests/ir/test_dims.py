@@ -61,10 +61,22 @@ def test_equal_formulas_have_one_form():
     assert minimum(512, B) == B
 
 
-@pytest.mark.parametrize("text", ["", "d", "a +", "a ** 2", "1.5", "abs(a)", "a" + " + a" * 1000])
+@pytest.mark.parametrize("text", ["", "d", "a +", "a ** 2", "1.5", "abs(a)", "a" + " + a" * 100_000])
 def test_other_text_is_refused(text):
     with pytest.raises(FarmError):
         parse_dim(text, {"a": A})
+
+
+def test_a_long_sum_is_read_and_a_product_that_explodes_is_not():
+    symbols = {f"s{n}": Symbol(f"s{n}") for n in range(1000)}
+    assert parse_dim(" + ".join(symbols), symbols) == sum(symbols.values())
+    with pytest.raises(FarmError):
+        parse_dim("*".join(f"({name} + 1)" for name in symbols), symbols)
+
+
+def test_a_long_sum_of_minima_is_compared_quickly():
+    sizes = [Symbol(f"s{n}") for n in range(90)]
+    assert not at_most(sum(minimum(size, 300) for size in sizes), sizes[0])
 
 
 def test_a_chain_of_halvings_is_one_division():

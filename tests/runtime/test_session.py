@@ -257,8 +257,10 @@ def test_state_whose_size_is_a_formula_is_checked_at_each_step():
 
 
 def test_a_fixed_cache_whose_size_is_a_formula_is_checked_at_each_step():
-    body = "row = ReduceSum<keepdims = 0>(x) present = ScatterND(past, a0, row) y = Neg(x)"
-    session = Stateful('float["b + 1"] past', body).compile().session()
+    body = """row = ReduceSum<keepdims = 0>(x) present = ScatterND(past, a0, row)
+        sums = ReduceSum<keepdims = 0>(x, a12) one = Unsqueeze(row, a0) longer = Concat<axis = 0>(sums, one)
+        y = MatMul(longer, present)"""
+    session = Stateful("float[n] past", body).compile().session()
     session.run({"ids": ones(1, 1)})
     with pytest.raises(
         farm.FarmError, match=r'"past": axis 0 is 2, but these inputs need b \+ 1, which is 9'

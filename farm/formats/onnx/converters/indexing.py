@@ -174,7 +174,7 @@ def _per_batch(numbers: Node, batch: Node) -> Node:
 def pad(
     call: Call, x: Node, pads: Node | None = None, fill: Node | None = None, axes: Node | None = None
 ) -> Node:
-    widths = call.elements("pads", pads) if pads else list[Dim | Node](call.dims("pads"))
+    widths: Sequence[Dim | Node] = call.elements("pads", pads) if pads else call.dims("pads")
     along = [ops.axis_of(axis, x.rank) for axis in call.ints("axes", axes, range(x.rank))]
     if len(widths) != 2 * len(along) or len(set(along)) < len(along):
         raise FarmError(f"the pads {widths} are not two for each of the axes {along}")

@@ -9,10 +9,11 @@ from farm import ops
 from farm.errors import FarmError
 from farm.formats import control_flow
 from farm.formats.converters import Converters
+from farm.formats.input_dims import declared_name
 from farm.formats.lists import as_tensor
 from farm.formats.onnx.call import Call, Table, as_node, stretched
-from farm.ir import Expr, Node
-from farm.ir.dims import at_most, product
+from farm.ir import Dim, Expr, Node
+from farm.ir.dims import at_most, less, product, symbols_of
 from farm.ir.types import equate
 from farm.ops.rearrange import rearrange
 
@@ -26,7 +27,7 @@ def reshape(call: Call, x: Node, shape: Node) -> Node:
     asked = call.elements("shape", shape)
     if not call.integer("allowzero", 0):
         for axis, (size, old) in enumerate(zip(asked, x.shape, strict=False)):
-            asked[axis] = _unless(size, 0, as_node(old)) if isinstance(size, Node) else size or old
+            asked[axis] = _or_old(call, x, size, old)
     if -1 not in asked and any(isinstance(size, Node) for size in asked):
         left = as_node(x.type.size) / -math.prod(map(as_node, asked), start=as_node(1))
         asked = [_unless(size, -1, left) if isinstance(size, Node) else size for size in asked]
@@ -36,6 +37,22 @@ def reshape(call: Call, x: Node, shape: Node) -> Node:
             raise FarmError(f"cannot reshape to {dims}: {rest} does not divide {whole}")
         dims[dims.index(-1)] = x.type.size // -product(dims)
     return call.reshape(x, x.type.with_shape(dims).shape)
+
+
+def _or_old(call: Call, x: Node, size: Dim | Node, old: Dim) -> Dim | Node:
+    """A size of 0 stands for the old one, unless it is a formula of the operand's own sizes.
+
+    Exporters write such formulas for every view, and mean an empty result. Allowing for the other meaning
+    would keep each of those views from being proved.
+    """
+    if isinstance(size, Node):
+        return _unless(size, 0, as_node(old))
+    if isinstance(size, int):
+        return size or old
+    own, used = ({declared_name(symbol) for symbol in symbols_of(dims)} for dims in (x.shape, [size]))
+    if used <= own or at_most(1, size):
+        return size
+    return call.builder.sizes.named(size + old * less(size, 1), call.name)
 
 
 def _unless(size: Node, special: int, meaning: Node) -> Node:
