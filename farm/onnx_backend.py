@@ -31,8 +31,7 @@ def _specialise(
         try:
             return compile(copy), constants
         except DependsOnInput as error:
-            name = next((x for x in given if DependsOnInput.named(x).message == error.message), None)
-            if name is None or name in constants:
+            if (name := error.input) not in given or name in constants:
                 raise
             constants[name] = np.array(given[name])
             copy.graph.initializer.append(numpy_helper.from_array(constants[name], name))

@@ -1,7 +1,7 @@
 """Running LLVM in a child process, so that its abort fails one kernel. Run as a module, it is that child.
 
-The child only turns IR text into code, and loads LLVM in place of its parent, so it costs little more than
-starting Python. It serves until its standard input closes.
+The child only turns IR text into code. Its parent then need not load LLVM, so the child adds little more than
+the start of a Python. It serves until its standard input closes.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from farm.compiler.codegen import llvm
 from farm.errors import FarmError
 
 _READY = b"ready\n"
+_SECONDS_TO_DIE = 5
 _QUOTED_CHARACTERS = 400  # of what LLVM printed
 
 
@@ -43,21 +44,25 @@ class _Child:
         self.is_usable = False  # if this is interrupted, the answer stays in the pipe
         if self._has_started is None:
             self._has_started = _READY in answers  # line by line, as a `sitecustomize` may print too
+        printed = os.fstat(self._errors.fileno()).st_size
         try:
             if self._has_started:
                 pickle.dump(request, questions)
                 questions.flush()
             answer: bytes | Exception = pickle.load(answers) if self._has_started else llvm.run_llvm(request)
         except (BrokenPipeError, EOFError, pickle.UnpicklingError):
-            raise self._death() from None
+            raise self._death(printed) from None
         self.is_usable = True
         if isinstance(answer, Exception):
             raise answer
         return answer
 
-    def _death(self) -> FarmError:
+    def _death(self, printed_before: int) -> FarmError:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(_SECONDS_TO_DIE)
+        self._process.kill()  # in case it lives, and only its answer was garbled
         status = self._process.wait()
-        self._errors.seek(0)
+        self._errors.seek(printed_before)
         return FarmError(
             f"internal error: LLVM died with status {status}",
             details=self._errors.read(_QUOTED_CHARACTERS).decode(errors="replace").splitlines(),

@@ -7,6 +7,7 @@ import itertools
 import os
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -50,8 +51,8 @@ class Variant:
                 variant.source = source = formats.read(input, dims, options)
                 variant.document = encode(source.graph, labels=True)
         except FarmError as error:
-            # A new error, as the old one's traceback holds on to the whole model.
-            return cls(input, dims, type(error)(**error.fields()))
+            # A copy, as the old one's traceback holds on to the whole model.
+            return cls(input, dims, copy(error))
         variant.signature = _signature(source)
         variant.one_scope, variant.dim_names = source.one_scope, source.dim_names
         variant.dims = {name: size for name, size in dims.items() if name in source.dim_names}

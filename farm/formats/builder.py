@@ -84,6 +84,16 @@ class Builder:
         """The value of an integer or boolean scalar, or None if only a run can tell."""
         return self.value(x).item() + 0 if self.can_fold(x) else None
 
+    def as_dim(self, x: Node, name: str) -> Dim:
+        """The dimension that equals an integer scalar: its value if it folds, and else a run-time symbol."""
+        known = self.fold_scalar(x)
+        return self.sizes.as_dim(x if known is None else known, name)
+
+    def of_one_rank(self, results: Sequence[Node]) -> Sequence[Node]:
+        if any(x in self.ranks for x in results):
+            raise FarmError("the number of axes of one of its body's results varies from run to run")
+        return results
+
     def keep_outside(self, tensors: Iterable[Node]) -> None:
         """Make later bodies capture these tensors and their ancestors, instead of computing them again."""
         self._outside.update(dict.fromkeys(topological_order(tensors, self._outside)))
@@ -131,10 +141,10 @@ def build_source(
 ) -> Source:
     """Build a graph with `convert`, and add the effects and the weights that it uses.
 
-    `convert` is called again, with a new builder, when an attempt has learnt of the inputs' sizes. So
-    it must keep no state between calls. `size` is the model's number of nodes, which is the most that
-    unfinished attempts may convert in all. A session's inputs must agree with its state, so with `has_state`
-    every name is believed, and no dynamic size of an input broadcasts.
+    `convert` is called again, with a new builder, when an attempt has learnt of the inputs' sizes. So it must
+    keep no state between calls. `size` is the model's number of nodes. Attempts are cut short to start again
+    only until they have converted that many between them. A session's inputs must agree with its state, so
+    with `has_state` every name is believed, and no dynamic size of an input broadcasts.
     """
     facts, steps, readings = Facts(dims, believes_names=has_state), count(), count(1)
 
@@ -179,4 +189,6 @@ def _blamed(error: FarmError, unknown: DependsOnInput | None) -> FarmError:
     error.message, *error.details = map(with_declared_names, [error.message, *error.details])
     if unknown is None or isinstance(error, DependsOnInput | UsageError):
         return error
-    return DependsOnInput(unknown.message, place=error.place, details=[error.message], hint=error.hint)
+    blamed = DependsOnInput(**error.fields())
+    blamed.input = unknown.input
+    return blamed

@@ -77,7 +77,7 @@ def branch(
         raise failures[-1][1]
     if failures:  # only a run that takes that branch fails, so the other needs no Switch
         [(number, failure)], [(values, checks)] = failures, converted
-        cause = ": ".join(filter(None, (failure.place, failure.message))).replace("{}", "{ }")
+        cause = ": ".join(filter(None, (failure.place, failure.message, failure.hint))).replace("{}", "{ }")
         problem = f"it takes a branch that cannot run at these sizes: {with_declared_names(cause)}"
         sizes.require(index, 1 - number, name, problem)
         sizes.effects += checks
@@ -197,15 +197,19 @@ def loop(
     if not result.rows:
         return final + flat
     row_sizes = {dim: sizes.as_dim(x, name) for dim, x in zip(inner, results, strict=False)}
-    fold = builder.fold_scalar
-    most = limit and fold(limit)
-    is_counted = most is not None and fold(condition) == fold(result.condition) == 1
+    most = limit and builder.fold_scalar(limit)
+    is_counted = most is not None and _is_true(builder, condition) and _is_true(builder, result.condition)
     length = maximum(most or 0, 0) if is_counted else sizes.as_dim(iterations, name)
     stacked = [
         sizes.reshape(x, [length, *(row_sizes.get(dim, dim) for dim in row.shape)], Site(name))
         for x, row in zip(flat, result.rows, strict=False)
     ]
     return final + stacked + flat[len(stacked) :]
+
+
+def _is_true(builder: Builder, x: Node) -> bool:
+    """Whether it is true at any sizes. This adds no check, since a body's symbols mean nothing outside it."""
+    return builder.can_fold(x) and builder.folder.value(x).item() == 1 and not builder.folder.assumed(x)
 
 
 def _convert_body(
@@ -223,8 +227,7 @@ def _convert_body(
         state = [parameter(x.type.with_shape(s), name) for x, s in zip(initial, shapes, strict=True)]
         with builder.body(outer) as effects:
             result = step(count, state)
-        if any(x in builder.ranks for x in (*result.state, *result.rows)):
-            raise FarmError("the number of axes of one of its body's results varies from run to run")
+        builder.of_one_rank([*result.state, *result.rows])
         ops.check_alike([x.type for x in state], [x.type for x in result.state], "the body takes and gives")
         changed = {
             (n, axis)

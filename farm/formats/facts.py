@@ -8,13 +8,12 @@ the inputs, as the rest of the graph then has fewer symbols and no `Fit` views:
     table[:n] + x[n], with 512 rows    min(n, 512) = n       n's range ends at 512
     x[batch] + y[batch]                them to broadcast     they are equal, as their names say
 
-The first two are learnt only outside every branch and loop, and only if no other sizes would do. So no valid
-size is ruled out. A name is believed only once an op relates the axes that have it.
+Nothing is learnt inside a branch or a loop. The first two are learnt only if no other sizes would do. The
+third rules out a size of 1 on one side, which would contradict the model's own names.
 """
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from farm.formats.constraints import solutions
@@ -23,8 +22,6 @@ from farm.ir import Dim, Symbol
 from farm.ir.dim_text import dim_text
 from farm.ir.dims import at_most, bounds, common_factor, substitute, symbols_of
 from farm.ir.reasons import Reason
-
-MAX_PROOFS = 4  # a name that ops have needed so often is believed on all of its axes, to save readings
 
 
 class Facts:
@@ -37,10 +34,9 @@ class Facts:
         self._requested = {symbol.name for symbol in bound.requested}
         self._learnt: dict[Symbol, Dim] = {}
         self._in_values: set[Symbol] = set()  # at least the symbols that occur in what has been learnt
-        self._proofs: Counter[str] = Counter()
         self.reasons: list[Reason] = []
-        # A node's name and two dimensions that it broadcasts, if later ops need the result to be the first.
-        self.winners: set[tuple[str, Dim, Dim]] = set()
+        # Two dimensions that are broadcast together, if later ops need the result to be the first.
+        self.winners: set[tuple[Dim, Dim]] = set()
         self.is_stale = False
         if believes_names:
             self._learnt = {x: dim for x, dim in self._promises.items() if x not in bound.formulas}
@@ -49,35 +45,37 @@ class Facts:
     def are_inputs(self, *dims: Dim) -> bool:
         return all(symbol.name in self._axes for symbol in symbols_of(dims))
 
-    def believe(self, a: Dim, b: Dim, node: str, problem: str, shown: Sequence[Dim]) -> bool:
-        """If the model's names say that the two are equal, take their word for it."""
-        if not self.are_inputs(a, b) or self._promised(a - b) != 0:
-            return False
-        if not (needed := symbols_of([substitute(a - b, self._learnt)])):
-            return True
-        self._proofs.update({declared_name(symbol) for symbol in needed})
-        proven = (x for x in self._promises if self._proofs[declared_name(x)] >= MAX_PROOFS)
-        for symbol in dict.fromkeys([*needed, *(x for x in proven if declared_name(x) != x.name)]):
+    def are_promised(self, a: Dim, b: Dim) -> bool:
+        """Whether the model's names say that the two are equal."""
+        return self.are_inputs(a, b) and self._promised(a - b) == 0
+
+    def learn(self, a: Dim, b: Dim, node: str, problem: str, shown: Sequence[Dim]) -> None:
+        """Learn that the two are equal in every run, as their names say, or by an exact substitution."""
+        is_promised = self.are_promised(a, b)
+        a, b = substitute(a, self._learnt), substitute(b, self._learnt)
+        if a == b or not self.are_inputs(a, b):
+            return
+        if is_promised:
+            self._believe(symbols_of([a - b]))
+        elif found := next(self._exact_solutions(a, b), None):
+            self._learn(*found)
+        else:
+            return
+        self._explain(node, problem, shown)
+
+    def _believe(self, needed: Sequence[Symbol]) -> None:
+        for symbol in needed:
             while (found := substitute(symbol, self._learnt)) in self._promises:
                 assert isinstance(found, Symbol)
                 if (value := substitute(self._promises[found], self._learnt)) == found:
                     break
                 self._learn(found, value)
-        self._explain(node, problem, shown)
-        return True
 
     def believe_formulas(self, among: Sequence[Dim]) -> None:
         """Take the word of each name that is a formula for one of these dimensions."""
         for symbol, formula in self._promises.items():
             if formula in among and not isinstance(formula, Symbol):
                 self._learn(symbol, formula)
-
-    def solve(self, a: Dim, b: Dim, node: str, problem: str, shown: Sequence[Dim]) -> None:
-        """Learn that the two are equal in every run, if one substitution says exactly that."""
-        a, b = substitute(a, self._learnt), substitute(b, self._learnt)
-        if a != b and self.are_inputs(a, b) and (found := next(self._exact_solutions(a, b), None)):
-            self._learn(*found)
-            self._explain(node, problem, shown)
 
     def _exact_solutions(self, a: Dim, b: Dim) -> Iterator[tuple[Symbol, Dim]]:
         for symbol, value in solutions(a, b):
@@ -91,15 +89,15 @@ class Facts:
                 if keeps_range or isinstance(value, int) or declared_name(symbol) not in self._requested:
                     yield symbol, value
 
-    def prefer(self, node: str, winner: Dim, other: Dim) -> None:
+    def prefer(self, winner: Dim, other: Dim) -> None:
         if self.are_inputs(winner, other):
-            self.winners.add((node, winner, other))
+            self.winners.add((winner, other))
             self.is_stale = True
 
     def apply(self) -> None:
         learnt, self._learnt, self.is_stale = self._learnt, {}, False
         self.shapes = {name: tuple(substitute(dim, learnt) for dim in x) for name, x in self.shapes.items()}
-        self.winners = {(name, substitute(a, learnt), substitute(b, learnt)) for name, a, b in self.winners}
+        self.winners = {(substitute(a, learnt), substitute(b, learnt)) for a, b in self.winners}
         promises = ((_narrowed(x, learnt), substitute(dim, learnt)) for x, dim in self._promises.items())
         self._promises = {x: dim for x, dim in promises if x and x not in symbols_of([dim])}
 

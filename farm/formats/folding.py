@@ -39,9 +39,13 @@ LARGE_SIZE = 256  # for each of a formula's symbols at once
 class DependsOnInput(FarmError):
     """A shape or an axis must be constant, but is computed from the values of one of the graph's inputs."""
 
+    input = ""
+
     @classmethod
     def named(cls, input: str) -> DependsOnInput:
-        return cls(f'a shape or axis depends on the values of the input "{input}"')
+        error = cls(f'a shape or axis depends on the values of the input "{input}"')
+        error.input = input
+        return error
 
 
 def check_formulas(dims: Iterable[object]) -> None:
@@ -59,6 +63,8 @@ def _equal(a: Dim, b: Dim) -> Dim:
 
 def _divide(a: Dim, b: Dim) -> Dim:
     """Integer division that rounds towards zero."""
+    if b == 0:
+        raise FarmError("it depends on a division by zero")
     if at_most(0, b):
         return maximum(a, 0) // b - maximum(-a, 0) // b
     if at_most(b, 0):
@@ -106,15 +112,13 @@ class ConstantFolder:
         self._weights = weights
         self._values: dict[Node, Array] = {}
         self._assumed: dict[Node, dict[tuple[Dim, DType], None]] = {}
-        self._needs_parameters: dict[Node, bool] = {}
+        self._parameters: dict[Node, Node | None] = {}  # one that each node depends on: an input, if any
 
     def value(self, root: Node) -> Array:
         """The elements of `root`. Raises `DependsOnInput` if they depend on an input's values."""
-        nodes = topological_order([root], self._values)
-        for node in nodes:
-            if isinstance(node.op, Parameter) and node not in self._weights:
-                raise DependsOnInput.named(node.name)
-        for node in nodes:
+        if (source := self._parameter_of(root)) and source not in self._weights:
+            raise DependsOnInput.named(source.name)
+        for node in topological_order([root], self._values):
             if not isinstance(size := node.type.size, int) or size > MAX_ELEMENTS:
                 raise FarmError(
                     f"a shape or axis depends on a {node.type}; the limit is {MAX_ELEMENTS} elements"
@@ -132,16 +136,20 @@ class ConstantFolder:
         """Fold an int64 that depends only on shapes and scalars to a leaf, so that it needs no kernel."""
         if root.dtype is not DType.INT64 or not root.inputs or root.type.size != 1:
             return root
-        needs = self._needs_parameters
-        for node in topological_order([root], needs):
-            needs[node] = isinstance(node.op, Parameter) or any(needs[x] for x in node.inputs)
-        if needs[root]:
+        if self._parameter_of(root):
             return root
         try:
             value = self.value(root).item()
             return root if self.assumed(root) else ops.reshape(ops.dim_value(value, root.dtype), root.shape)
         except FarmError:
             return root  # it can still be computed when the program runs
+
+    def _parameter_of(self, root: Node) -> Node | None:
+        known = self._parameters
+        for node in topological_order([root], known):
+            found = [node] if isinstance(node.op, Parameter) else filter(None, map(known.get, node.inputs))
+            known[node] = min(found, key=self._weights.__contains__, default=None)
+        return known[root]
 
     def _evaluate(self, node: Node, operands: Sequence[Array]) -> Array:
         if node in self._weights:

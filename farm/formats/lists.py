@@ -25,7 +25,7 @@ from farm.ir.dims import maximum, product
 
 SharedShape: TypeAlias = "tuple[Dim | None, ...]"
 
-_PICK = ops.Gather(0, ops.OutOfRange.ERROR)
+pick = ops.Gather(0, ops.OutOfRange.ERROR)
 
 
 def _number(dim: Dim) -> Node:
@@ -72,14 +72,14 @@ class Pack:
 
     def item(self, index: Node, sizes: RunTimeSizes, name: str) -> Node:
         shape = [
-            sizes.as_dim(_PICK(self.column(axis), index), name) if dim is None else dim
+            sizes.as_dim(pick(self.column(axis), index, name=name), name) if dim is None else dim
             for axis, dim in enumerate(self.shape)
         ]
-        start = sizes.as_dim(_PICK(ops.crop(self.starts, [self.count]), index), name)
+        start = sizes.as_dim(pick(ops.crop(self.starts, [self.count]), index, name=name), name)
         return ops.reshape(ops.cut(self.data, {0: (start, 1, product(shape))}), shape)
 
     def between(self, first: Dim, last: Dim, sizes: RunTimeSizes, name: str) -> Pack:
-        begin, end = (_PICK(self.starts, _number(n)) for n in (first, last))
+        begin, end = (pick(self.starts, _number(n)) for n in (first, last))
         data = ops.cut(self.data, {0: (sizes.as_dim(begin, name), 1, sizes.as_dim(end - begin, name))})
         return Pack(data, ops.cut(self.sizes, {0: (first, 1, maximum(last - first, 0))}), self.shape)
 

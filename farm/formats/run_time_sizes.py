@@ -19,6 +19,7 @@ import math
 from collections import ChainMap, Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import permutations
 from typing import NamedTuple, TypeVar, cast
 
 from farm import ops
@@ -75,7 +76,12 @@ class RunTimeSizes:
         self._counts: Counter[str] = Counter()
         # What this body and those around it have declared: checks, and the symbols for formulas.
         self._declared: ChainMap[object, Dim] = ChainMap()
-        self._broadcast_by: dict[Dim, list[tuple[str, Dim, Dim, int]]] = {}
+        self._broadcast_of: dict[Dim, tuple[Dim, Dim]] = {}  # the two sizes that a symbol is the broadcast of
+
+    @property
+    def _always_runs(self) -> bool:
+        """Whether the reader is outside every branch and loop."""
+        return len(self._declared.maps) == 1
 
     @contextmanager
     def body(self) -> Iterator[list[Node]]:
@@ -125,14 +131,12 @@ class RunTimeSizes:
         text, shown = site.message(problem, a, b)
         if at_most(a + 1, b) or at_most(b + 1, a):
             raise FarmError(f"{problem}, {a} and {b}")
-        depth = len(self._declared.maps)
-        if not self._facts.believe(a, b, site.name, text, shown) and depth == 1:
-            self._facts.solve(a, b, site.name, text, shown)
-        for symbol in (x for x in symbols_of([a - b]) if x in self._broadcast_by):
-            for node, *sides, made_at in self._broadcast_by[symbol]:
-                for winner, other in (sides, sides[::-1]) if made_at == depth else ():
+        if self._always_runs:
+            self._facts.learn(a, b, site.name, text, shown)
+            for symbol in symbols_of([a - b]):
+                for winner, other in permutations(self._broadcast_of.get(symbol, ()), 2):
                     if substitute(a - b, {symbol: winner}) == 0:
-                        self._facts.prefer(node, winner, other)
+                        self._facts.prefer(winner, other)
         self.check(a - b, site.name, text, shown)
 
     def checked(self, name: str, operands: Sequence[T], convert: Callable[[Sequence[T]], R]) -> R:
@@ -168,13 +172,13 @@ class RunTimeSizes:
             return b if a == 1 else a
         problem = "the shapes do not broadcast"
         text, shown = site.message(problem, a, b)
-        is_equal = not self._broadcasts and self._facts.are_inputs(a, b) and len(self._declared.maps) == 1
+        is_equal = not self._broadcasts and self._facts.are_inputs(a, b) and self._always_runs
         stretches = [
-            _may_be_one(x, y) and not is_equal and (site.name, x, y) not in self._facts.winners
+            _may_be_one(x, y) and not is_equal and (x, y) not in self._facts.winners
             for x, y in ((a, b), (b, a))
         ]
         stretches[0] &= not one_way
-        if not any(stretches) or self._facts.believe(a, b, site.name, text, shown):
+        if not any(stretches) or self._facts.are_promised(a, b):
             self.require_equal(a, b, site, problem)
             return min(a, b, key=complexity)
         ones = (differs(x, 1) for x, may in zip((a, b), stretches, strict=True) if may)
@@ -183,9 +187,7 @@ class RunTimeSizes:
             return b if stretches[0] else a
         if (key := frozenset((a, b))) not in self._declared:
             self._declared[key] = self.named(b + (a - b) * differs(a, 1), site.name, a, b)
-        self._broadcast_by.setdefault(self._declared[key], []).append(
-            (site.name, a, b, len(self._declared.maps))
-        )
+            self._broadcast_of[self._declared[key]] = a, b
         return self._declared[key]
 
     def named(self, formula: Dim, name: str, *among: Dim) -> Dim:

@@ -10,6 +10,7 @@ import numpy as np
 from farm.errors import FarmError
 from farm.ir import Alignment, Array, Dim, Op, Pattern, Shape, TensorType, broadcast_shapes
 from farm.ir.dims import at_most, product, total
+from farm.ir.types import Unequal
 from farm.ops.elementwise import INTEGERS, common_dtype
 from farm.ops.leaves import static
 
@@ -35,7 +36,9 @@ class Reshape(Op, pattern=Pattern.VIEW):
     def infer(self, x: TensorType) -> TensorType:
         result = x.with_shape(self.shape)
         if result.size != x.size:
-            raise FarmError(f"cannot reshape {x.size} elements to {list(self.shape)}")
+            error = Unequal.of([(x.size, result.size)], "cannot reshape: the numbers of elements differ")
+            error.message = f"cannot reshape {x.size} elements to {list(self.shape)}"
+            raise error
         return result
 
     def align(self, operands: Sequence[TensorType]) -> Alignment:

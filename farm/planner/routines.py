@@ -21,7 +21,7 @@ from farm.errors import FarmError
 from farm.ir import Dim, DType, Graph, Node, Symbol, document
 from farm.ir.canonical import canonicalise
 from farm.ir.dim_text import dim_text
-from farm.ir.dims import product, substitute, symbols_of
+from farm.ir.dims import at_most, product, substitute, symbols_of
 from farm.ir.node import Part
 from farm.ops.cost import flops, traffic
 from farm.ops.simplify import simplify
@@ -47,6 +47,8 @@ from farm.runtime.plan import (
     Swap,
     Tensor,
 )
+
+MAX_BODY_BYTES = 1 << 20  # of a tensor that a branch or a loop keeps in the arena
 
 
 @dataclass(frozen=True)
@@ -136,10 +138,12 @@ class Writer:
             operands = [scope.parameters[n] for n in binding.inputs]
             self._observe(Launched(launch, scope, operands, reason, self._runs_once))
 
-    def in_scopes(self, graph: Graph, parameters: Sequence[Buffer], outputs: Sequence[Buffer]) -> None:
+    def in_scopes(
+        self, graph: Graph, parameters: Sequence[Buffer], outputs: Sequence[Buffer], *, is_body: bool = False
+    ) -> None:
         steps, buffers = make_steps(graph, outputs, self._fuse)
         buffers |= zip(graph.parameters, parameters, strict=True)
-        buffers |= self._place(steps, buffers)
+        buffers |= self._place(steps, buffers, is_body)
         wide = widely_sliced(graph)
         for step in steps:
             reads, written = ([buffers[x] for x in tensors] for tensors in (step.reads, step.written))
@@ -171,11 +175,15 @@ class Writer:
         self.in_scopes(graph, parameters, outputs)
         self._emit(Label(end))
 
-    def _place(self, steps: Sequence[Step], placed: Collection[Node]) -> dict[Node, Buffer]:
-        """Assign buffers. The arena is laid out before the run, so data-dependent tensors go in cells."""
+    def _place(self, steps: Sequence[Step], placed: Collection[Node], is_body: bool) -> dict[Node, Buffer]:
+        """Assign buffers. The arena is laid out before the run, so data-dependent tensors go in cells.
+
+        So do a body's tensors that may be large, as a body that does not run should take no memory.
+        """
         uses = [(step.reads, step.written) for step in steps]
         unplaced = [x for step in steps for x in step.written if x not in placed]
         in_arena = {x for x in unplaced if self.has_known_shape(x) and not isinstance(x.op, Part)}
+        in_arena -= {x for x in in_arena if is_body and not at_most(x.type.bytes, MAX_BODY_BYTES)}
         slots, sizes = assign_slots(uses, in_arena)
         buffers = {x: Buffer(Space.ARENA, len(self._arena) + slot) for x, slot in slots.items()}
         self._arena += sizes
@@ -197,7 +205,7 @@ class Writer:
             self._known, following = set(outside), next(self._labels)
             if number < len(op.bodies) - 1:
                 self._emit(Jump(following, (reads[0], number)))
-            self.in_scopes(body, reads[1:], results)
+            self.in_scopes(body, reads[1:], results, is_body=True)
             self._unify(node, ops.paired_dims(op.shapes, body.outputs), self._known)
             self._emit(Jump(end), Label(following))
         self._emit(Label(end))
@@ -219,7 +227,7 @@ class Writer:
         ends = [Buffer(Space.CELL, cell.index, self._dim(n * x.dtype.size)) for x, n, cell in gathered]
         top, end = next(self._labels), next(self._labels)
         self._emit(Label(top), Jump(end, (state[0], 1)))
-        self.in_scopes(body, [*state, *reads[carried:]], [*spare, *ends])
+        self.in_scopes(body, [*state, *reads[carried:]], [*spare, *ends], is_body=True)
         grown = [(length, length + x.type.size) for x, length, _ in gathered]
         self._unify(node, [*grown, *ops.paired_dims(shapes, body.outputs[:carried])], outside)
         self._emit(*(Swap(a.index, b.index) for a, b in zip(state, spare, strict=True)))

@@ -156,7 +156,9 @@ def reshape(g):
         case 0:
             return g.op("Flatten", x, axis=g.between(0, x.rank))
         case 1:
-            return reshaped(g, x, g.op("Shape", g.pick(where=lambda y: y.first.size == x.first.size), exact=True))
+            return reshaped(
+                g, x, g.op("Shape", g.pick(where=lambda y: y.first.size == x.first.size), exact=True)
+            )
         case 2:
             return g.op("Unsqueeze", x, [g.between(0, x.rank)])
         case 3:
@@ -350,9 +352,9 @@ def resize(g):
 
 @recipe(3)
 def quantised(g):
-    """The scales are powers of two, so that both sides round the same numbers."""
+    """The scales are powers of two and the zero points are even, so that both sides round ties alike."""
     x = g.pick("f", range(2, 5), True, lambda x: filled(x) and x.dtype == F32)
-    scale, zero = g.choice(0.25, 0.5, 0.125), np.uint8(g.choice(0, 7, 128))
+    scale, zero = g.choice(0.25, 0.5, 0.125), np.uint8(g.choice(0, 6, 128))
     q = g.op("QuantizeLinear", x, scale, zero)
     weights = g.draw((x.shape[-1], g.between(1, 9)), np.int8, 20)
     match g.between(0, 4):
@@ -415,6 +417,10 @@ def loop(g):
         y for y in grow(inner, g.between(1, 3)) if not y.is_list and (y.dtype, y.rank) == (x.dtype, x.rank)
     ]
     following = g.choice(*(y for y in made if y.exact or not x.exact))
+    if not (filled(x) and filled(following)) and any(
+        x.feeds[n].shape != following.feeds[n].shape for n in g.live
+    ):
+        raise Rejected  # as for Concat, which a later iteration may apply to it
     longer = inner.op("SequenceInsert", items, following, g.choice(None, None, 0))
     again = g.choice(going, inner.op("Less", count, 1))
     row = inner.op("ReduceSum", following, keepdims=0)

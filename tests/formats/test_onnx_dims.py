@@ -12,7 +12,7 @@ from farm.formats import read
 from farm.formats.input_dims import bind_dims
 from farm.ir import Symbol
 from farm.ir.dims import substitute
-from tests.formats.evaluation import assert_matches_onnx_runtime, model, random_inputs
+from tests.formats.evaluation import assert_matches_onnx_runtime, model, random_inputs, run_onnx_runtime
 
 PAIR = "(float[past,seq] a, float[named] b) => (float[] y, float[] z) { y = Neg(a) z = Neg(b) }"
 JOINED = """(float[past] a, float[seq] new, float[named] b) => (float[] y)
@@ -163,3 +163,62 @@ def test_formulas_that_differ_only_on_tiny_inputs_are_checked_when_run():
         assert_matches_onnx_runtime(source, proto, random_inputs(proto, h=h, w=w))
     with pytest.raises(FarmError, match="cannot reshape"):
         farm.compile(proto).run(random_inputs(proto, h=0, w=5))
+
+
+BRANCHES = (
+    "y = If(c) <then_branch = t () => (float[] p) {{ {} }}, else_branch = e () => (float[] q) {{ {} }}>"
+)
+SQUARE = "s = Shape(a) u = Concat<axis=0>(s, s) o = Expand(a, u) r = CumSum(o, i0)"
+
+
+@pytest.mark.parametrize(
+    ("names", "sizes", "taken", "untaken"),
+    [
+        ("nn", (2, 3), "q = Concat<axis=0>(a, b)", "p = Add(a, b)"),
+        ("nm", (1, 3), "s = Add(a, b) q = Neg(s)", "s = Add(a, b) d = MatMul(s, a) p = Mul(s, d)"),
+        ("nm", (1_000_000, 1), "q = Neg(b)", f"{SQUARE} w = MatMul(r, r) p = Gather(w, i0)"),
+        ("nm", (2, 3), "q = Neg(b)", "n = Size(a) s = Div(n, i0) r = Range(i0, s, n) p = Cast<to=1>(r)"),
+    ],
+)
+def test_an_untaken_branch_constrains_nothing_and_takes_no_memory(names, sizes, taken, untaken):
+    head = "(bool c, float[{}] a, float[{}] b) => (float[] y) <int64 i0 = {{0}}>".format(*names)
+    inputs = {name: np.arange(size, dtype=np.float32) for name, size in zip("ab", sizes, strict=True)}
+    expected = run_onnx_runtime(
+        model(f"{head} {{ {taken} y = Identity(q) }}"), inputs | {"c": np.array(False)}
+    )
+    program = farm.compile(model(f"{head} {{ {BRANCHES.format(untaken, taken)} }}"))
+    np.testing.assert_array_equal(
+        program.run(inputs | {"c": np.array(False)})["y"], expected["y"], strict=True
+    )
+
+
+@pytest.mark.parametrize(
+    ("body", "numbers"),
+    [
+        ("b = Slice(v, zero, one) s = Concat<axis=0>(b, rest) y = Reshape(x, s)", [4, 9]),
+        ("y, places = TopK(x, v)", [2]),
+        ("y = Tile(x, v)", [1, 2]),
+        ("y = Pad(x, v)", [1, 0, -1, 2]),
+        ("y, z = Split<axis=1>(x, v)", [1, 3]),
+        ("y = Slice(x, v, rest, one)", [1]),
+        ("y = Trilu(x, v)", [1]),
+        ("q = Cast<to=3>(x) s = Cast<to=1>(v) y = DequantizeLinear(q, s)", [3]),
+        ("e = ConstantOfShape(v) s = Shape(e) t = Concat<axis=0>(s, rest) y = Reshape(x, t)", [0]),
+    ],
+)
+def test_sizes_may_come_from_a_vector_of_dynamic_length(body, numbers):
+    length = 1 if "ConstantOfShape" in body else "k"
+    proto = model(f"""(float[n,4] x, int64[{length}] v) => (float[] y)
+        <int64[1] zero = {{0}}, int64[1] one = {{1}}, int64[1] rest = {{-1}}> {{ {body} }}""")
+    inputs = {"x": np.arange(12, dtype=np.float32).reshape(3, 4), "v": np.array(numbers)}
+    assert_matches_onnx_runtime(read(proto, {}), proto, inputs)
+
+
+def test_a_range_of_floats_is_the_same_at_fixed_and_dynamic_sizes():
+    proto = model("""(float[n] x) => (float[] y) <float start = {0.1}, float step = {0.7}>
+        { n = Size(x) f = Cast<to=1>(n) y = Range(start, f, step) }""")
+    fixed, dynamic = (
+        farm.compile(proto, dims=x).run(random_inputs(proto, n=100))["y"] for x in ({"n": 100}, {})
+    )
+    np.testing.assert_array_equal(dynamic, fixed, strict=True)
+    np.testing.assert_allclose(fixed, np.arange(0.1, 100, 0.7), 1e-6)

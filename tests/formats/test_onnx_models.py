@@ -228,7 +228,7 @@ def test_an_error_uses_the_models_own_names(tmp_path):
         ("y = Where(x, , x)", "operand 1 is left out"),
         ("a, y = Neg(x)", "names 2 outputs"),
         ("y = Add(x, i)", "types differ"),
-        ("y = Reshape(x, i)", 'depends on the values of the input "i"'),
+        ("y = Reshape(x, i)", "must have a fixed length"),
         ("s = Constant<value_ints=[4, -1]>() y = Reshape(x, s)", "cannot reshape to [4, -1]"),
         ("y = Softmax<axis=2>(x)", "axis 2 is out of range"),
         ("y = Softmax<axis=1.0>(x)", '"axis" must be INT'),

@@ -121,6 +121,11 @@ def test_a_run_refuses_to_stack_tensors_of_different_shapes():
     [
         ("s = SequenceConstruct(x) y = Neg(s)", "it needs a tensor, and is given a sequence"),
         ("y = SequenceConstruct(x)", "it needs a tensor, and is given a sequence"),
+        (
+            "s = SequenceConstruct(x) "
+            "y = SequenceMap(s) <body = b (float[] a) => (float[] r) { r = Squeeze(a) }>",
+            "varies from run to run",
+        ),
         ("y = SequenceAt(x, k)", "it needs a sequence"),
         ("s = SequenceConstruct(x) y = SequenceAt(s, i1)", "outside a sequence of 1 tensors"),
         ("v = Gather(x, i0) s = SequenceConstruct(x, v) y = SequenceAt(s, k)", "they must be alike"),

@@ -19,6 +19,7 @@ from farm.formats.onnx.nodes import reads
 from farm.formats.onnx.tensors import Storage
 from farm.formats.run_time_sizes import Site
 from farm.ir import Array, Dim, DType, Node, Shape
+from farm.ir.dims import bounds
 
 Table: TypeAlias = Converters[Value | Sequence[Value | None]]
 
@@ -132,7 +133,13 @@ class Call:
         graph: GraphProto = self._attribute(name, AttributeProto.GRAPH, None)
         return graph
 
-    def dims(self, name: str, operand: Node | None = None, default: Sequence[Dim] | None = None) -> list[Dim]:
+    def dims(
+        self,
+        name: str,
+        operand: Node | None = None,
+        default: Sequence[Dim] | None = None,
+        length: int | None = None,
+    ) -> list[Dim]:
         """A list of dimensions, from `operand` if it is given and else from the attribute `name`.
 
         Many of ONNX's attributes became operands in a later opset. An element that does not fold becomes a
@@ -140,22 +147,26 @@ class Call:
         """
         if operand is None:
             return list(self._attribute(name, AttributeProto.INTS, default))
-        return [self.builder.sizes.as_dim(x, self.name) for x in self.elements(name, operand)]
+        return [self.builder.sizes.as_dim(x, self.name) for x in self.elements(name, operand, length)]
 
-    def elements(self, name: str, vector: Node) -> list[Dim | Node]:
-        """The elements of a vector of sizes: a dimension for each that folds, and else an int64 scalar."""
+    def elements(self, name: str, vector: Node, length: int | None = None) -> list[Dim | Node]:
+        """The elements of a vector of sizes: a dimension for each that folds, and else an int64 scalar.
+
+        A vector of dynamic length is checked to have `length`, or else the most that it can, as `x[:2]` has.
+        """
         if vector.dtype not in ops.INTEGERS or vector.rank > 1:
             raise FarmError(f'"{name}" must be a list of integers, not a {vector.type}')
         if self.builder.can_fold(vector):
             return list(self.value(vector).ravel().tolist())
         if isinstance(vector.op, ops.Concat):
             return [x for piece in vector.inputs for x in self.elements(name, piece)]
-        if not isinstance(count := vector.type.size, int) or count > MAX_SIZES:
+        count = bounds(size)[1] if isinstance(size := vector.type.size, int) or length is None else length
+        if count > MAX_SIZES:
             raise FarmError(
                 f'"{name}" is a {vector.type}, and must have a fixed length of at most {MAX_SIZES}'
             )
-        flat = ops.reshape(ops.cast(vector, DType.INT64), [count])
-        return [ops.reshape(ops.cut(flat, {0: (n, 1, 1)}), ()) for n in range(count)]
+        flat = self.reshape(ops.cast(vector, DType.INT64), [int(count)])
+        return [ops.reshape(ops.cut(flat, {0: (n, 1, 1)}), ()) for n in range(int(count))]
 
     def ints(self, name: str, operand: Node | None = None, default: Sequence[int] | None = None) -> list[int]:
         if operand:

@@ -9,7 +9,6 @@ from farm.formats.onnx.converters import (
     bits,
     classical,
     control,
-    data_dependent,
     elementwise,
     generators,
     indexing,
@@ -60,7 +59,6 @@ CONVERTERS: Table = Converters(
             shapes,
             control,
             batched_scan,  # after control, whose Scan it wraps
-            data_dependent,  # last, because it overrides converters of the other families
         )
     )
 )

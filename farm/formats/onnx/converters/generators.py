@@ -10,8 +10,8 @@ from onnx import numpy_helper
 from farm import ops
 from farm.errors import FarmError
 from farm.formats.converters import Converters
-from farm.formats.onnx.call import Call, Table
-from farm.ir import DType, Expr, Node
+from farm.formats.onnx.call import Call, Table, as_node
+from farm.ir import DType, Node
 from farm.ir.dims import ceil_divide, maximum
 
 CONVERTERS: Table = Converters()
@@ -58,14 +58,29 @@ def size(call: Call, x: Node) -> Node:
 @CONVERTERS.add("Range")
 def arange(call: Call, start: Node, limit: Node, delta: Node) -> Node:
     dtype = ops.common_dtype((start.type, limit.type, delta.type), ops.NUMBERS)
-    first, step = call.scalar("start", start), call.scalar("delta", delta)
-    if isinstance(step, Expr) or not step or not math.isfinite(step):
+    start, limit, delta = (ops.reshape(x, ()) for x in (start, limit, delta))
+    first, last, step = (
+        call.value(x).item() if call.builder.can_fold(x) else None for x in (start, limit, delta)
+    )
+    if isinstance(step, int | float) and not (step and math.isfinite(step)):
         raise FarmError(f"cannot count in steps of {step}")
-    if dtype.is_float:
-        low, high = (ops.cast(x, DType.FLOAT64) for x in (start, limit))
-        count = call.scalar("limit", ops.cast(ops.Ceil((high - low) / step), DType.INT64))
+    # In float64 the product is exact, so a value does not depend on whether it is fused into the sum.
+    start, limit, delta = (
+        ops.cast(x, DType.FLOAT64 if dtype.is_float else DType.INT64) for x in (start, limit, delta)
+    )
+    if isinstance(step, int) and first is not None and last is not None:
+        count = maximum(ceil_divide((last - first) * step, step * step), 0)
     else:
-        count = ceil_divide((call.scalar("limit", limit) - first) * step, step * step)
-    values = ops.cast(ops.Iota(maximum(count, 0))(), dtype.computed)
-    scaled = values if step == 1 else values * step
-    return ops.cast(scaled if first == 0 else scaled + ops.widen(ops.reshape(start, ())), dtype)
+        count = call.builder.as_dim(range_length(start, limit, delta), call.name)
+    values = ops.cast(ops.Iota(count)(), start.dtype)
+    scaled = values if step == 1 else values * (step if isinstance(step, int | float) else delta)
+    return ops.cast(scaled if first == 0 else scaled + start, dtype)
+
+
+def range_length(first: Node, last: Node, step: Node) -> Node:
+    """The length of `range(first, last, step)`."""
+    if step.dtype.is_float:
+        count = ops.cast(ops.Ceil((last - first) / step), DType.INT64)
+    else:
+        count = (last - first + ops.where(step < 0, step + 1, step - 1)) / step
+    return ops.Maximum(count, as_node(0))

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from farm import ops
 from farm.errors import FarmError
 from farm.formats.converters import Converters
 from farm.formats.onnx.call import Call, Table, as_node
+from farm.formats.onnx.converters.generators import range_length
 from farm.formats.onnx.tensors import dtype_of
 from farm.ir import Dim, DType, Node, Operand
 from farm.ir.dims import at_most, ceil_divide, maximum, total
 from farm.ir.types import equate
 
 CONVERTERS: Table = Converters()
-T = TypeVar("T")
 
 _CHECKED = ops.OutOfRange.ERROR
 _COMBINES = {
@@ -37,19 +37,36 @@ def slice_(
     axes: Node | None = None,
     steps: Node | None = None,
 ) -> Node:
-    rows = slice_rows(call, x, call.dims("starts", starts), call.dims("ends", ends), axes, steps)
-    return ops.cut(x, {axis: ops.extent(start, end, step, x.shape[axis]) for axis, start, end, step in rows})
-
-
-def slice_rows(
-    call: Call, x: Node, first: Sequence[T], last: Sequence[T], axes: Node | None, steps: Node | None
-) -> list[tuple[int, T, T, int]]:
-    """The axis, start, end and step of each cut."""
+    length = len(call.ints("axes", axes)) if axes else None
+    first, last = (
+        call.elements(name, given, length) if given else list(call.dims(name))
+        for name, given in (("starts", starts), ("ends", ends))
+    )
     along = [ops.axis_of(axis, x.rank) for axis in call.ints("axes", axes, range(len(first)))]
     strides = call.ints("steps", steps, [1] * len(first))
     if not len(first) == len(last) == len(strides) == len(along) == len(set(along)) or 0 in strides:
         raise FarmError(f"the starts {first}, ends {last}, axes {along} and steps {strides} make no slice")
-    return list(zip(along, first, last, strides, strict=True))
+    rows = zip(along, first, last, strides, strict=True)
+    return ops.cut(
+        x, {axis: _extent(call, start, end, step, x.shape[axis]) for axis, start, end, step in rows}
+    )
+
+
+def _extent(call: Call, start: Dim | Node, end: Dim | Node, step: int, size: Dim) -> ops.Cut:
+    """What `start:end:step` takes of an axis. If the data gives either end, kernels work that out."""
+    if not isinstance(start, Node) and not isinstance(end, Node):
+        return ops.extent(start, end, step, size)
+
+    def clamped(index: Dim | Node, low: int, high: Dim) -> Node:
+        given = as_node(index)
+        from_start = ops.where(given < 0, given + as_node(size), given)
+        return ops.Minimum(ops.Maximum(from_start, as_node(low)), as_node(high))
+
+    first = clamped(start, 0, size if step > 0 else size - 1)
+    last = clamped(end, 0, size) if step > 0 else clamped(end, -1, size - 1)
+    count = range_length(first, last, as_node(max(min(step, ops.FAR_END), -ops.FAR_END)))
+    begin, length = (call.builder.sizes.as_dim(y, call.name) for y in (ops.Maximum(first, as_node(0)), count))
+    return begin, step, length
 
 
 @CONVERTERS.add("Split")
@@ -57,7 +74,7 @@ def split(call: Call, x: Node, lengths: Node | None = None) -> list[Node]:
     axis = ops.axis_of(call.integer("axis", 0), x.rank)
     size, parts = x.shape[axis], len(call.node.output)
     most = ceil_divide(size, parts)
-    counts = call.dims("split", lengths, [*[most] * (parts - 1), size - most * (parts - 1)])
+    counts = call.dims("split", lengths, [*[most] * (parts - 1), size - most * (parts - 1)], parts)
     if len(counts) != parts:
         raise FarmError(f"it has {parts} outputs for the lengths {counts}")
     call.require_equal(total(counts), size, f"the lengths do not add up to axis {axis}")
@@ -174,8 +191,8 @@ def _per_batch(numbers: Node, batch: Node) -> Node:
 def pad(
     call: Call, x: Node, pads: Node | None = None, fill: Node | None = None, axes: Node | None = None
 ) -> Node:
-    widths: Sequence[Dim | Node] = call.elements("pads", pads) if pads else call.dims("pads")
     along = [ops.axis_of(axis, x.rank) for axis in call.ints("axes", axes, range(x.rank))]
+    widths: Sequence[Dim | Node] = call.elements("pads", pads, 2 * len(along)) if pads else call.dims("pads")
     if len(widths) != 2 * len(along) or len(set(along)) < len(along):
         raise FarmError(f"the pads {widths} are not two for each of the axes {along}")
     mode, sizes = call.choice("mode", "constant", "edge", "reflect", "wrap"), call.builder.sizes

@@ -42,6 +42,8 @@ def _factor(call: Call, role: str, factor: Node, x: Node) -> Node:
         )
         ops.check_shape(factor.type, tuple(map(ceil_divide, x.shape, blocks)), problem)
         return factor
+    if factor.rank == 1 and not isinstance(factor.shape[0], int):  # it may turn out to be one number
+        factor = call.broadcast_to(factor, (x.shape[axis],))
     wanted = f"with no block_size it must be one number, or {x.shape[axis]} for axis {axis}"
     ops.check_shape(factor.type, (x.shape[axis],), f"the {role} is a {factor.type}, but {wanted}")
     return ops.reshape(factor, [dim if n == axis else 1 for n, dim in enumerate(x.shape)])

@@ -38,7 +38,7 @@ def hardmax(call: Call, x: Node) -> Node:
 @CONVERTERS.add("TopK")
 def top(call: Call, x: Node, count: Node | None = None) -> list[Node]:
     axis = ops.axis_of(call.integer("axis", -1), x.rank)
-    counts = [call.integer("k")] if count is None else call.dims("K", count)
+    counts = [call.integer("k")] if count is None else call.dims("K", count, length=1)
     if len(counts) != 1:
         raise FarmError(f'"K" must be one number, not {counts}')
     k, size = counts[0], x.shape[axis]

@@ -10,7 +10,7 @@ from farm import ops
 from farm.errors import FarmError
 from farm.formats.converters import Converters
 from farm.formats.list_loops import collect
-from farm.formats.lists import Pack, TensorList, Value, absent, as_list, as_tensor
+from farm.formats.lists import Pack, TensorList, Value, absent, as_list, as_tensor, pick
 from farm.formats.onnx.call import Call, Table, as_node
 from farm.ir import Dim, DType, Node
 from farm.ir.dims import ceil_divide, maximum, minimum, total
@@ -18,8 +18,6 @@ from farm.ir.dims import ceil_divide, maximum, minimum, total
 CONVERTERS: Table = Converters()
 
 MAX_UNROLLED = 256  # a longer split or map is a loop, which is quicker to compile
-
-_PICK = ops.Gather(0, ops.OutOfRange.ERROR)
 
 
 @CONVERTERS.add("Identity")
@@ -87,15 +85,10 @@ def _index(call: Call, position: Value) -> Node:
     return ops.cast(call.reshape(x, ()), DType.INT64)
 
 
-def _size(call: Call, x: Node) -> Dim:
-    known = call.builder.fold_scalar(x)
-    return call.builder.sizes.as_dim(x if known is None else known, call.name)
-
-
 def _around(call: Call, items: TensorList, index: Node, skipped: int) -> tuple[TensorList, TensorList]:
     """The items before a position, and those from `skipped` places after it."""
     sizes, count = call.builder.sizes, items.length
-    place = _size(call, ops.where(index < 0, index + as_node(count), index))
+    place = call.builder.as_dim(ops.where(index < 0, index + as_node(count), index), call.name)
     outside = maximum(maximum(-place, place + skipped - count), 0)
     sizes.check(outside, call.name, "the position is outside a sequence of {} tensors", [count])
     return items.between(0, place, sizes, call.name), items.between(place + skipped, count, sizes, call.name)
@@ -118,7 +111,7 @@ def split(call: Call, tensor: Value, lengths: Value | None = None) -> Value:
         count, outer = ceil_divide(size, most), [x]
 
         def nth(index: Node) -> Node:
-            start = _size(call, index) * most
+            start = call.builder.as_dim(index, call.name) * most
             return piece(start, most if size % most == 0 else maximum(minimum(most, size - start), 0))
 
     elif isinstance(count := given.shape[0], int) and count <= MAX_UNROLLED:
@@ -131,7 +124,7 @@ def split(call: Call, tensor: Value, lengths: Value | None = None) -> Value:
         outer = [x, given, starts := ops.scan(given, 0, ops.Combine.ADD) - given]
 
         def nth(index: Node) -> Node:
-            return piece(*(_size(call, _PICK(vector, index)) for vector in (starts, given)))
+            return piece(*(call.builder.as_dim(pick(vector, index), call.name) for vector in (starts, given)))
 
     if isinstance(count, int) and count <= MAX_UNROLLED:
         return TensorList(tuple(nth(as_node(n)) for n in range(count)))
@@ -162,7 +155,7 @@ def _concatenated(call: Call, pack: Pack, axis: int, stacks: int) -> Node:
     shape = list(pack.shape)
     for n in (n for n, dim in enumerate(shape) if dim is None and (stacks or n != axis)):
         column = pack.column(n)
-        shape[n] = dim = sizes.as_dim(_PICK(column, as_node(0)), name)
+        shape[n] = dim = sizes.as_dim(pick(column, as_node(0)), name)
         others = ops.ReduceSum((0,), False)(ops.cast(~ops.Equal(column, as_node(dim)), DType.INT64))
         sizes.require(others, 0, name, f"{{}} of the tensors differ from the first on axis {n}")
     known = [dim for dim in shape if dim is not None]
@@ -190,9 +183,9 @@ def mapped(call: Call, first: Value, *others: Value) -> Sequence[Value]:
         if isinstance(x, TensorList):
             call.require_equal(x.length, count, "the sequences differ in length")
 
-    def results(index: Node) -> list[Node]:
+    def results(index: Node) -> Sequence[Node]:
         operands = [x if isinstance(x, Node) else item_at(call, x, index) for x in (first, *others)]
-        return [as_tensor(x) for x in call.inline(graph, operands)]
+        return call.builder.of_one_rank([as_tensor(x) for x in call.inline(graph, operands)])
 
     if isinstance(count, int) and count <= MAX_UNROLLED:
         rows = [results(as_node(n)) for n in range(count)]

@@ -123,7 +123,7 @@ def expand(call: Call, x: Node, shape: Node) -> Node:
 
 @CONVERTERS.add("Tile")
 def tile(call: Call, x: Node, repeats: Node) -> Node:
-    return ops.tile(x, call.dims("repeats", repeats))
+    return ops.tile(x, call.dims("repeats", repeats, length=x.rank))
 
 
 @CONVERTERS.add("DepthToSpace")

@@ -1,4 +1,4 @@
-"""Ops that sort their data and keep some of it, so that the data decides the size of their results."""
+"""Ops that keep some of their data, so that the data decides the size of their results."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from farm import ops
 from farm.errors import FarmError
 from farm.formats import control_flow
 from farm.formats.converters import Converters
-from farm.formats.onnx.call import Call, Table
+from farm.formats.onnx.call import Call, Table, as_node
 from farm.ir import DType, Node
 from farm.ir.dims import minimum, product
 from farm.ir.types import equate
@@ -41,6 +41,25 @@ def _scalar(name: str, x: Node | None, dtype: DType) -> Node:
         return ops.constant(0, dtype)
     equate(x.type.size, 1, f'"{name}" must be one number')
     return ops.cast(ops.reshape(x, ()), dtype)
+
+
+@CONVERTERS.add("NonZero")
+def non_zero(call: Call, x: Node) -> Node:
+    flat, _ = _true_positions(call, ops.reshape(ops.cast(x, DType.BOOL), [x.type.size]))
+    row = ops.reshape(flat, [1, *flat.shape])
+    indices = [ops.Rem(row / as_node(product(x.shape[n + 1 :])), as_node(x.shape[n])) for n in range(x.rank)]
+    return ops.concatenate(0, *indices) if indices else ops.crop(row, [0, *flat.shape])
+
+
+@CONVERTERS.add("Compress")
+def compress(call: Call, x: Node, condition: Node) -> Node:
+    if condition.dtype is not DType.BOOL or condition.rank != 1:
+        raise FarmError(f"the condition is {condition.type}, and must be a vector of bool")
+    if not call.has("axis"):
+        x = ops.reshape(x, [x.type.size])
+    axis = ops.axis_of(call.integer("axis", 0), x.rank)
+    kept, _ = _true_positions(call, ops.crop(condition, [minimum(condition.shape[0], x.shape[axis])]))
+    return ops.Gather(axis, ops.OutOfRange.ERROR)(x, kept)
 
 
 @CONVERTERS.add("NonMaxSuppression")
