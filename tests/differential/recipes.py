@@ -171,6 +171,8 @@ def reshape(g):
 def reshaped(g, x, shape):
     """For an empty tensor, a computed size of 0 is documented to differ from ONNX's."""
     is_ambiguous = any(not x.feeds[feed].size and 0 in shape.feeds[feed] for feed in g.live)
+    if is_ambiguous and -1 in shape.first:
+        raise Rejected  # ONNX forbids it with `allowzero`
     return g.op("Reshape", x, shape, allowzero=int(is_ambiguous))
 
 
