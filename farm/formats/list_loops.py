@@ -8,6 +8,7 @@ first tried in that way, and is carried only if the body turns out to need its e
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from farm import ops
@@ -66,7 +67,7 @@ def loop(
             if lists.form_of(carried[n]) != lists.form_of(start):
                 raise _Widened
             following.append(end)
-        appended = [x for pack in added.values() for x in (pack.data, _numbered(pack))]
+        appended = [x for pack in added.values() for x in (pack.data, pack.sizes)]
         return Iteration(result.condition, lists.flatten(following), result.rows, appended)
 
     while True:
@@ -90,14 +91,9 @@ def loop(
     for n, pack in reversed(added.items()):
         table, data, width = rows.pop(), rows.pop(), len(pack.shape) + 1
         table = sizes.reshape(table, [table.shape[0] // width, width], Site(name))
-        gathered = Pack(data, ops.cut(table, {1: (1, 1, width - 1)}), pack.shape)
+        gathered = replace(pack, data=data, sizes=table)
         final[n] = lists.as_list(initial[n]).extended(TensorList(gathered))
     return [*final.values(), *rows]
-
-
-def _numbered(pack: Pack) -> Node:
-    """The sizes with one more column, so that scalar items can be counted too."""
-    return ops.pad(pack.sizes, [0, 1], [0, 0])
 
 
 def collect(

@@ -3,10 +3,11 @@
 A list of known length is a tuple of nodes, and costs nothing. Any other is *packed* into two tensors. For the
 list `[float32[2, 3], float32[1, 3]]`:
 
-    data     float32[9]           the items' elements, end to end
-    sizes    [[2, 3], [1, 3]]     each item's shape
-    shape    (None, 3)            what all items are known to share
+    data     float32[9]                 the items' elements, end to end
+    sizes    [[2, 2, 3], [2, 1, 3]]     each item's rank, and its shape
+    shape    (None, 3)                  what all items are known to share
 
+If ranks differ, each shape is padded with leading axes of 1, as a branch's result is.
 An optional value is a list with a flag that says whether it is there. An optional tensor is its only item.
 """
 
@@ -19,7 +20,7 @@ from typing import TypeAlias
 
 from farm import ops
 from farm.errors import FarmError
-from farm.formats.run_time_sizes import RunTimeSizes
+from farm.formats.builder import Builder, Ranks
 from farm.ir import Dim, DType, Node
 from farm.ir.dims import maximum, product
 
@@ -41,18 +42,18 @@ class Pack:
     data: Node
     sizes: Node
     shape: SharedShape
+    ranks: frozenset[int]  # that its items may have
 
     @classmethod
     def of(cls, x: Node) -> Pack:
-        row = [ops.reshape(_number(dim), (1, 1)) for dim in x.shape] or [ops.broadcast(_number(0), (1, 0))]
-        return cls(ops.reshape(x, [x.type.size]), ops.concatenate(1, *row), x.shape)
+        row = (ops.reshape(_number(dim), (1, 1)) for dim in (x.rank, *x.shape))
+        return cls(ops.reshape(x, [x.type.size]), ops.concatenate(1, *row), x.shape, frozenset([x.rank]))
 
     @classmethod
     def joined(cls, packs: Sequence[Pack]) -> Pack:
-        shape = _shared_shape(packs)
-        return cls(
-            ops.concatenate(0, *(x.data for x in packs)), ops.concatenate(0, *(x.sizes for x in packs)), shape
-        )
+        packs = _in_one_form(packs)
+        data, sizes = zip(*((x.data, x.sizes) for x in packs), strict=True)
+        return replace(packs[0], data=ops.concatenate(0, *data), sizes=ops.concatenate(0, *sizes))
 
     @property
     def count(self) -> Dim:
@@ -61,38 +62,54 @@ class Pack:
     @cached_property
     def starts(self) -> Node:
         """Where in `data` each item starts, and then where the last one ends."""
-        return ops.pad(ops.scan(ops.ReduceProd((1,), False)(self.sizes), 0, ops.Combine.ADD), [1], [0])
+        lengths = ops.ReduceProd((1,), False)(ops.cut(self.sizes, {1: (1, 1, len(self.shape))}))
+        return ops.pad(ops.scan(lengths, 0, ops.Combine.ADD), [1], [0])
 
     def emptied(self) -> Pack:
-        data, sizes = ops.like(0, self.data), _number(0)
-        return Pack(ops.broadcast(data, [0]), ops.broadcast(sizes, [0, len(self.shape)]), self.shape)
+        sizes = ops.broadcast(_number(0), [0, len(self.shape) + 1])
+        return replace(self, data=ops.broadcast(ops.like(0, self.data), [0]), sizes=sizes)
+
+    def at_rank(self, rank: int) -> Pack:
+        """With leading axes of 1 added to each shape, or dropped from it."""
+        if (added := rank - len(self.shape)) == 0:
+            return self
+        kept = min(rank, len(self.shape))
+        shapes = ops.cut(self.sizes, {1: (1 + len(self.shape) - kept, 1, kept)})
+        sizes = ops.concatenate(
+            1, ops.crop(self.sizes, [self.count, 1]), ops.pad(shapes, [0, rank - kept], [0, 0], 1)
+        )
+        return replace(self, sizes=sizes, shape=(*[1] * added, *self.shape[len(self.shape) - kept :]))
 
     def column(self, axis: int) -> Node:
-        return ops.reshape(ops.cut(self.sizes, {1: (axis, 1, 1)}), [self.count])
+        """Each item's size on an axis or, for the axis -1, its rank."""
+        return ops.reshape(ops.cut(self.sizes, {1: (axis + 1, 1, 1)}), [self.count])
 
-    def item(self, index: Node, sizes: RunTimeSizes, name: str) -> Node:
-        shape = [
-            sizes.as_dim(pick(self.column(axis), index, name=name), name) if dim is None else dim
-            for axis, dim in enumerate(self.shape)
-        ]
-        start = sizes.as_dim(pick(ops.crop(self.starts, [self.count]), index, name=name), name)
-        return ops.reshape(ops.cut(self.data, {0: (start, 1, product(shape))}), shape)
+    def item(self, index: Node, builder: Builder, name: str) -> Node:
+        def found(vector: Node) -> Dim:
+            return builder.sizes.as_dim(pick(vector, index, name=name), name)
 
-    def between(self, first: Dim, last: Dim, sizes: RunTimeSizes, name: str) -> Pack:
-        begin, end = (pick(self.starts, _number(n)) for n in (first, last))
-        data = ops.cut(self.data, {0: (sizes.as_dim(begin, name), 1, sizes.as_dim(end - begin, name))})
-        return Pack(data, ops.cut(self.sizes, {0: (first, 1, maximum(last - first, 0))}), self.shape)
+        shape = [found(self.column(axis)) if dim is None else dim for axis, dim in enumerate(self.shape)]
+        start = found(ops.crop(self.starts, [self.count]))
+        x = ops.reshape(ops.cut(self.data, {0: (start, 1, product(shape))}), shape)
+        if len(self.ranks) > 1:
+            builder.ranks[x] = Ranks(found(self.column(-1)), self.ranks)
+        return x
+
+    def between(self, first: Dim, last: Dim, builder: Builder, name: str) -> Pack:
+        begin, end = (pick(self.starts, _number(n), name=name) for n in (first, last))
+        start, length = (builder.sizes.as_dim(x, name) for x in (begin, end - begin))
+        sizes = ops.cut(self.sizes, {0: (first, 1, maximum(last - first, 0))})
+        return replace(self, data=ops.cut(self.data, {0: (start, 1, length)}), sizes=sizes)
 
 
-def _shared_shape(packs: Sequence[Pack]) -> SharedShape:
-    if len(kinds := dict.fromkeys(f"{x.data.dtype} with {len(x.shape)} axes" for x in packs)) > 1:
-        raise FarmError(
-            f"a sequence holds tensors of {' and of '.join(kinds)}; they must be alike if it "
-            "passes through a branch or a loop, or if its positions come from data"
-        )
-    return tuple(
-        dims[0] if len(set(dims)) == 1 else None for dims in zip(*(x.shape for x in packs), strict=True)
-    )
+def _in_one_form(packs: Sequence[Pack], is_local: Callable[[Dim], bool] = lambda _: False) -> list[Pack]:
+    ops.common_dtype(tuple(x.data.type for x in packs))
+    ranks = frozenset(rank for x in packs for rank in x.ranks)
+    packs = [x.at_rank(max(ranks)) for x in packs]
+    columns = (set(dims) for dims in zip(*(x.shape for x in packs), strict=True))
+    shared = (dims.pop() if len(dims) == 1 else None for dims in columns)
+    shape = tuple(None if dim is None or is_local(dim) else dim for dim in shared)
+    return [replace(x, shape=shape, ranks=ranks) for x in packs]
 
 
 class EarlierItemsNeeded(Exception):
@@ -123,13 +140,13 @@ class TensorList:
             return self.own
         return Pack.joined([Pack.of(x) for x in self.own]) if self.own else None
 
-    def item(self, index: int | Node, sizes: RunTimeSizes, name: str) -> Node:
+    def item(self, index: int | Node, builder: Builder, name: str) -> Node:
         """A negative index counts from the end."""
         if isinstance(self.items, tuple) and isinstance(index, int):
             if -len(self.items) <= index < len(self.items):
                 return self.items[index]
         elif self.pack:
-            return self.pack.item(index if isinstance(index, Node) else _number(index), sizes, name)
+            return self.pack.item(index if isinstance(index, Node) else _number(index), builder, name)
         raise FarmError(f"the position is outside a sequence of {self.length} tensors")
 
     def extended(self, more: TensorList) -> TensorList:
@@ -137,10 +154,10 @@ class TensorList:
             return replace(self, own=self.own + more.items)
         return replace(self, own=Pack.joined([x for x in (self.pack, more.pack) if x]))
 
-    def between(self, first: Dim, last: Dim, sizes: RunTimeSizes, name: str) -> TensorList:
+    def between(self, first: Dim, last: Dim, builder: Builder, name: str) -> TensorList:
         if isinstance(self.items, tuple) and isinstance(first, int) and isinstance(last, int):
             return TensorList(self.items[first:last])
-        return TensorList(self.pack.between(first, last, sizes, name) if self.pack else ())
+        return TensorList(self.pack.between(first, last, builder, name) if self.pack else ())
 
     def __str__(self) -> str:
         return "an optional" if self.present else "a sequence"
@@ -170,7 +187,7 @@ def tensors_in(value: Value) -> list[Node]:
     if isinstance(value, Node):
         return [value]
     own = [] if isinstance(value.own, Pack) else list(value.own)
-    pack = value.pack if len({(x.dtype, x.rank) for x in own}) <= 1 else None
+    pack = value.pack if len({x.dtype for x in own}) <= 1 else None
     return [*filter(None, [value.present]), *own, *([pack.data, pack.sizes, pack.starts] if pack else [])]
 
 
@@ -188,10 +205,10 @@ def alike(values: Sequence[Value], is_local: Callable[[Dim], bool]) -> Sequence[
         raise EarlierItemsNeeded(next(x.earlier for x in lists if x.earlier))
     if any(x.present for x in lists):
         lists = [replace(x, present=x.present or _flag(True)) for x in lists]
-    if not (packs := [x.pack for x in lists if x.pack]):
+    if not (some := next((x.pack for x in lists if x.pack), None)):
         return lists
-    shape = tuple(None if dim is None or is_local(dim) else dim for dim in _shared_shape(packs))
-    return [replace(x, own=replace(x.pack or packs[0].emptied(), shape=shape)) for x in lists]
+    packs = _in_one_form([x.pack or some.emptied() for x in lists], is_local)
+    return [replace(x, own=pack) for x, pack in zip(lists, packs, strict=True)]
 
 
 def flatten(values: Sequence[Value]) -> list[Node]:
@@ -210,7 +227,7 @@ def unflatten(forms: Sequence[Value], tensors: Iterator[Node]) -> list[Value]:
 
     def rebuilt(x: TensorList) -> TensorList:
         present = x.present and next(tensors)
-        own = Pack(next(tensors), next(tensors), x.pack.shape) if x.pack else ()
+        own = replace(x.pack, data=next(tensors), sizes=next(tensors)) if x.pack else ()
         return replace(x, own=own, present=present)
 
     return [next(tensors) if isinstance(x, Node) else rebuilt(x) for x in forms]
@@ -218,4 +235,7 @@ def unflatten(forms: Sequence[Value], tensors: Iterator[Node]) -> list[Value]:
 
 def form_of(value: Value) -> object:
     """What `unflatten` takes from a value."""
-    return isinstance(value, Node) or (value.present is None, value.pack and value.pack.shape)
+    return isinstance(value, Node) or (
+        value.present is None,
+        value.pack and (value.pack.shape, value.pack.ranks),
+    )

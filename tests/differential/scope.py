@@ -176,4 +176,4 @@ class Scope:
 
 def _is_tame(x):
     is_small = x.size <= MAX_ELEMENTS and x.ndim <= MAX_RANK and max(x.shape, default=0) <= MAX_ELEMENTS
-    return is_small and bool((abs(x.astype(np.float64)) <= MAX_VALUE).all())
+    return is_small and bool(((x >= -MAX_VALUE) & (x <= MAX_VALUE)).all())

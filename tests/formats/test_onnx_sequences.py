@@ -63,6 +63,14 @@ MODELS = {
             t = Optional(v)
         }>
         y = OptionalGetElement(o)""",
+    "items of several ranks": """
+        v = Gather(x, i0) u = Unsqueeze(x, one) s = SequenceConstruct(x, u, v, x)
+        a = SequenceAt(s, k) y = Neg(a)""",
+    "branches whose lists differ in rank": """
+        p = Greater(k, i1)
+        s = If(p) <then_branch = t () => (seq(float[]) a) { a = SequenceConstruct(x, x) },
+                   else_branch = e () => (seq(float[]) a) { a = SplitToSequence<keepdims=0>(x) }>
+        y = ConcatFromSequence<axis=-1>(s)""",
     "a rank that varies": "a = Slice(x, zero, ks) b = Squeeze(a) y = Softmax(b)",
 }
 
@@ -128,7 +136,6 @@ def test_a_run_refuses_to_stack_tensors_of_different_shapes():
         ),
         ("y = SequenceAt(x, k)", "it needs a sequence"),
         ("s = SequenceConstruct(x) y = SequenceAt(s, i1)", "outside a sequence of 1 tensors"),
-        ("v = Gather(x, i0) s = SequenceConstruct(x, v) y = SequenceAt(s, k)", "they must be alike"),
     ],
 )
 def test_bad_uses_are_refused(body, message):

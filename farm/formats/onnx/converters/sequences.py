@@ -8,6 +8,7 @@ from itertools import accumulate
 
 from farm import ops
 from farm.errors import FarmError
+from farm.formats.control_flow import by_rank
 from farm.formats.converters import Converters
 from farm.formats.list_loops import collect
 from farm.formats.lists import Pack, TensorList, Value, absent, as_list, as_tensor, pick
@@ -44,7 +45,7 @@ def get_element(call: Call, value: Value) -> Value:
     if call.builder.fold_scalar(value.present) == 0 or (value.is_tensor and not value.pack):
         raise FarmError("the optional has no value")
     call.builder.sizes.require(value.present, 1, call.name, "the optional has no value")
-    return value.item(0, call.builder.sizes, call.name) if value.is_tensor else replace(value, present=None)
+    return value.item(0, call.builder, call.name) if value.is_tensor else replace(value, present=None)
 
 
 @CONVERTERS.add("SequenceEmpty", "SequenceConstruct")
@@ -61,7 +62,7 @@ def length(call: Call, sequence: Value) -> Node:
 def item_at(call: Call, sequence: Value, position: Value) -> Node:
     index = _index(call, position)
     known = call.builder.fold_scalar(index)
-    return as_list(sequence).item(known if isinstance(known, int) else index, call.builder.sizes, call.name)
+    return as_list(sequence).item(known if isinstance(known, int) else index, call.builder, call.name)
 
 
 @CONVERTERS.add("SequenceInsert")
@@ -91,7 +92,9 @@ def _around(call: Call, items: TensorList, index: Node, skipped: int) -> tuple[T
     place = call.builder.as_dim(ops.where(index < 0, index + as_node(count), index), call.name)
     outside = maximum(maximum(-place, place + skipped - count), 0)
     sizes.check(outside, call.name, "the position is outside a sequence of {} tensors", [count])
-    return items.between(0, place, sizes, call.name), items.between(place + skipped, count, sizes, call.name)
+    return items.between(0, place, call.builder, call.name), items.between(
+        place + skipped, count, call.builder, call.name
+    )
 
 
 @CONVERTERS.add("SplitToSequence")
@@ -132,10 +135,12 @@ def split(call: Call, tensor: Value, lengths: Value | None = None) -> Value:
 
 
 @CONVERTERS.add("ConcatFromSequence")
-def concat(call: Call, sequence: Value) -> Node:
+def concat(call: Call, sequence: Value) -> Value:
     items, stacks = as_list(sequence).items, call.integer("new_axis", 0)
     if not items:
         raise FarmError("the sequence is empty")
+    if isinstance(items, Pack) and len(items.ranks) > 1:
+        return _concatenated_at_each_rank(call, items)
     rank = len(items.shape) if isinstance(items, Pack) else items[0].rank
     axis = ops.axis_of(call.integer("axis"), rank + stacks)
     if isinstance(items, Pack):
@@ -149,6 +154,20 @@ def concat(call: Call, sequence: Value) -> Node:
     return call.builder.sizes.checked(call.name, items, joined)
 
 
+def _concatenated_at_each_rank(call: Call, pack: Pack) -> Value:
+    def at_rank_of(first: Node) -> list[Value]:
+        _require_all(call, pack.column(-1), first.rank, "in their number of axes")
+        return [concat(call, TensorList(replace(pack.at_rank(first.rank), ranks=frozenset([first.rank]))))]
+
+    first = pack.item(as_node(0), call.builder, call.name)
+    return by_rank(call.builder, call.name, first, at_rank_of, [pack.data, pack.sizes])[0]
+
+
+def _require_all(call: Call, column: Node, size: Dim, how: str) -> None:
+    others = ops.ReduceSum((0,), False)(ops.cast(~ops.Equal(column, as_node(size)), DType.INT64))
+    call.builder.sizes.require(others, 0, call.name, f"{{}} of the tensors differ from the first {how}")
+
+
 def _concatenated(call: Call, pack: Pack, axis: int, stacks: int) -> Node:
     sizes, name = call.builder.sizes, call.name
     sizes.check(maximum(1 - pack.count, 0), name, "the sequence is empty")
@@ -156,8 +175,7 @@ def _concatenated(call: Call, pack: Pack, axis: int, stacks: int) -> Node:
     for n in (n for n, dim in enumerate(shape) if dim is None and (stacks or n != axis)):
         column = pack.column(n)
         shape[n] = dim = sizes.as_dim(pick(column, as_node(0)), name)
-        others = ops.ReduceSum((0,), False)(ops.cast(~ops.Equal(column, as_node(dim)), DType.INT64))
-        sizes.require(others, 0, name, f"{{}} of the tensors differ from the first on axis {n}")
+        _require_all(call, column, dim, f"on axis {n}")
     known = [dim for dim in shape if dim is not None]
     if len(known) == len(shape):
         stacked = ops.move_axis(call.reshape(pack.data, [pack.count, *known]), 0, axis)
@@ -168,7 +186,7 @@ def _concatenated(call: Call, pack: Pack, axis: int, stacks: int) -> Node:
         ragged, outer = replace(pack, shape=tuple(shape)), [pack.data, pack.sizes]
 
         def moved(index: Node) -> list[Node]:
-            return [ops.move_axis(ragged.item(index, sizes, name), axis, 0)]
+            return [ops.move_axis(ragged.item(index, call.builder, name), axis, 0)]
 
         [rows] = collect(call.builder, name, pack.count, 1, moved, [*outer, ragged.starts])
         assert rows.pack
