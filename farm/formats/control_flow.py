@@ -64,17 +64,19 @@ def branch(
         return list(then() if known else otherwise())
     sizes, index = builder.sizes, ops.cast(condition, DType.INT64)
     before = len(sizes.order)
-    converted, failures = [], []
+    converted, equations, failures = [], [], []
     for number, convert in enumerate((otherwise, then)):
         try:
             with builder.body(outer) as effects:
                 converted.append((list(convert()), tuple(effects)))
+                equations.append(sizes.equations)
         except DependsOnInput:
             raise
         except FarmError as error:
             failures.append((number, error))
     if not converted:
         raise failures[-1][1]
+    sizes.learn_from_branches(*equations)
     if failures:  # only a run that takes that branch fails, so the other needs no Switch
         [(number, failure)], [(values, checks)] = failures, converted
         cause = ": ".join(filter(None, (failure.place, failure.message, failure.hint))).replace("{}", "{ }")

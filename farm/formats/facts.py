@@ -8,8 +8,8 @@ the inputs, as the rest of the graph then has fewer symbols and no `Fit` views:
     table[:n] + x[n], with 512 rows    min(n, 512) = n       n's range ends at 512
     x[batch] + y[batch]                them to broadcast     they are equal, as their names say
 
-Nothing is learnt inside a branch or a loop. The first two are learnt only if no other sizes would do. The
-third rules out a size of 1 on one side, which would contradict the model's own names.
+The first two are learnt only if no other sizes would do. The third rules out a size of 1 on one side, which
+would contradict the model's own names. Nothing is learnt from a loop, or from only one branch of an If.
 """
 
 from __future__ import annotations

@@ -65,12 +65,23 @@ class Site(NamedTuple):
         return text, (a, b, *(dim for x in shown for dim in x.shape))
 
 
+class Equation(NamedTuple):
+    """Two sizes that a node needs to be equal, and the message if they are not."""
+
+    a: Dim
+    b: Dim
+    node: str
+    problem: str
+    shown: Shape
+
+
 class RunTimeSizes:
     """The symbols that one reading of a model creates, and the effects that define and check them."""
 
     def __init__(self, facts: Facts, *, broadcasts: bool) -> None:
         """Unless it `broadcasts`, the inputs' dynamic sizes must be equal wherever they meet."""
         self.effects: list[Node] = []  # of the graph or body that is being read
+        self.equations: list[Equation] = []  # that every run of this body needs
         self.order: dict[str, int] = {}  # each symbol's position in the order of creation
         self._facts, self._broadcasts = facts, broadcasts
         self._counts: Counter[str] = Counter()
@@ -85,12 +96,25 @@ class RunTimeSizes:
 
     @contextmanager
     def body(self) -> Iterator[list[Node]]:
-        saved = self.effects, self._declared
-        self.effects, self._declared = [], self._declared.new_child()
+        saved = self.effects, self.equations, self._declared
+        self.effects, self.equations, self._declared = [], [], self._declared.new_child()
         try:
             yield self.effects
         finally:
-            self.effects, self._declared = saved
+            self.effects, self.equations, self._declared = saved
+
+    def learn_from_branches(self, first: Sequence[Equation], *others: Sequence[Equation]) -> None:
+        """What each branch that can run needs is needed whichever one runs."""
+        gaps = [{gap for x in equations for gap in (x.a - x.b, x.b - x.a)} for equations in others]
+        for equation in first:
+            if all(equation.a - equation.b in each for each in gaps):
+                self._learn(equation)
+
+    def _learn(self, equation: Equation) -> None:
+        if self._always_runs:
+            self._facts.learn(*equation)
+        else:
+            self.equations.append(equation)
 
     def fresh(self, name: str, low: int = 0, high: int | None = None) -> Symbol:
         """A new symbol, named after the node that is being converted."""
@@ -131,8 +155,8 @@ class RunTimeSizes:
         text, shown = site.message(problem, a, b)
         if at_most(a + 1, b) or at_most(b + 1, a):
             raise FarmError(f"{problem}, {a} and {b}")
+        self._learn(Equation(a, b, site.name, text, shown))
         if self._always_runs:
-            self._facts.learn(a, b, site.name, text, shown)
             for symbol in symbols_of([a - b]):
                 for winner, other in permutations(self._broadcast_of.get(symbol, ()), 2):
                     if substitute(a - b, {symbol: winner}) == 0:

@@ -192,6 +192,16 @@ def test_an_untaken_branch_constrains_nothing_and_takes_no_memory(names, sizes, 
     )
 
 
+@pytest.mark.parametrize("first", ["p = MatMul(a, b)", "p = MatMul(b, a)"])
+def test_a_size_that_both_branches_need_sizes_a_sessions_state(first):
+    branches = BRANCHES.format(first, "m = MatMul(a, b) q = Neg(m)")
+    head = "(bool c, float[n] a, float[k] b) => (float y, float[k] next) <float one = {1}>"
+    proto = model(f"{head} {{ {branches} next = Add(b, one) }}")
+    session = farm.compile(proto, state={"b": "next"}).session()
+    steps = [session.run({"c": np.array(c), "a": np.float32([1, 2, 3])})["y"] for c in (True, True, False)]
+    assert steps == [0, 6, -12]
+
+
 @pytest.mark.parametrize(
     ("body", "numbers"),
     [
