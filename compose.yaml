@@ -36,7 +36,7 @@ x-farm: &farm
 
 services:
   postgres:
-    image: postgres:15
+    image: postgres:15-trixie  # another Debian would sort text differently, which corrupts the indexes
     restart: unless-stopped
     shm_size: 256mb
     environment:
@@ -76,7 +76,8 @@ services:
       migrate: {condition: service_completed_successfully}
     healthcheck:
       <<: *health
-      test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8750/v1/ready')"]
+      # It ignores the proxy settings that Docker injects.
+      test: [CMD, python, -c, "import httpx; httpx.get('http://127.0.0.1:8750/v1/ready', trust_env=False, verify=False).raise_for_status()"]
 
   scheduler:
     <<: *farm

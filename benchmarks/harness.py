@@ -8,10 +8,12 @@ import statistics
 import tempfile
 import time
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+
+from farm.ir.lazy import cached_property
 
 PAIRS = 15
 TOLERANCE = 1e-4  # of an output's largest value

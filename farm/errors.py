@@ -29,7 +29,7 @@ class FarmError(Exception):
     def __str__(self) -> str:
         headline = ": ".join(part for part in (self.source, self.place, self.message) if part)
         hints = [f"hint: {self.hint}"] if self.hint else []
-        return "\n  ".join([headline, *self.details, *hints])
+        return "\n  ".join(map(printable, [headline, *self.details, *hints]))
 
     def fields(self) -> dict[str, Any]:
         """The error as JSON values; `FarmError(**fields)` restores it."""

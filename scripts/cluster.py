@@ -6,12 +6,12 @@ import os
 import subprocess
 import sys
 from collections import Counter
-from functools import cached_property
 from pathlib import Path
 from signal import SIGTERM
 
 import httpx
 
+from farm.ir.lazy import cached_property
 from scripts.processes import Process, free_port
 
 FARM = (sys.executable, "-m", "farm")

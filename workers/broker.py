@@ -6,7 +6,7 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlencode, urlsplit
 
 from celery import Celery
 from kombu.connection import Connection
@@ -63,6 +63,7 @@ class _EagerConnection(Connection):
 
 def celery_app(broker_url: str) -> Celery:
     _check(broker_url)
+    broker_url = _verifying(broker_url)
     app = Celery("farm", set_as_current=False)
     app.amqp.Connection = _EagerConnection
     app.conf.update(
@@ -93,6 +94,14 @@ def celery_app(broker_url: str) -> Celery:
         worker_enable_remote_control=False,
     )
     return app
+
+
+def _verifying(broker_url: str) -> str:
+    """Kombu would trust any certificate, and so send the password to any server."""
+    url = urlsplit(broker_url)
+    query = {"ssl_cert_reqs": "required"} | dict(parse_qsl(url.query))
+    query.setdefault("ssl_check_hostname", str(not query["ssl_cert_reqs"].lower().endswith("none")))
+    return url._replace(query=urlencode(query)).geturl() if url.scheme == "rediss" else broker_url
 
 
 def _check(broker_url: str) -> None:

@@ -12,7 +12,9 @@ DEFAULT_SIZE = "5G"
 # Fractions of the limit: gc starts above the first, and evicts down to the second.
 HIGH_WATER, LOW_WATER = 0.85, 0.75
 
-_BYTES = {"": 1} | {unit: 1000 ** (n + 1) for n, unit in enumerate("KMGT")}
+_BYTES = {"": 1} | {
+    unit + mark: base ** (n + 1) for n, unit in enumerate("KMGT") for mark, base in (("", 1000), ("I", 1024))
+}
 _SECONDS = {"S": 1, "M": 60, "H": 3600, "D": 86_400}
 
 
@@ -33,5 +35,5 @@ def parse_age(text: str, name: str) -> float:
 
 
 def _amount(text: str, units: Mapping[str, int]) -> float | None:
-    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?) ?([A-Z]?)", text)
+    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?) ?([A-Z]{0,2})", text)
     return float(match[1]) * units[match[2]] if match and match[2] in units else None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 import signal
 import sys
 import threading
@@ -373,11 +374,21 @@ def _keep_interrupts(unraisable: sys.UnraisableHookArgs) -> None:
         sys.__unraisablehook__(unraisable)
 
 
+def _with_home(arguments: list[str]) -> list[str]:
+    """Expand a `~` that quotes, or a `NAME=` before it, kept from the shell. A command after `--` is left."""
+    own = arguments.index("--") if "--" in arguments else len(arguments)
+    tilde = re.compile(r"^((?:[^=/]*=)*)~(?=/|$)")
+    return [
+        *(tilde.sub(lambda x: f"{x[1]}{Path.home()}", word) for word in arguments[:own]),
+        *arguments[own:],
+    ]
+
+
 def main() -> None:
     sys.unraisablehook = _keep_interrupts
     try:
         with contained():
-            app(prog_name="farm")
+            app(_with_home(sys.argv[1:]), prog_name="farm")
     except FarmError as error:
         show_error(error)
         sys.exit(2 if isinstance(error, UsageError) else 3 if isinstance(error, OutOfReach) else 1)

@@ -23,11 +23,11 @@ def show_json(value: object) -> None:
 
 
 def show_note(text: str) -> None:
-    print(f"note: {text}", file=sys.stderr)
+    print(f"note: {printable(text)}", file=sys.stderr)
 
 
 def show_error(error: FarmError) -> None:
-    print("error:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
+    print("error:", error, file=sys.stderr)
 
 
 def show_table(rows: Sequence[Sequence[object]]) -> None:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 import zipfile
+import zlib
 from collections.abc import Mapping, Sequence
 from operator import attrgetter
 from pathlib import Path
 from tokenize import TokenError
+from typing import BinaryIO
 
 import numpy as np
 
@@ -38,6 +40,9 @@ def run(
     spare_inputs(output, subject, *(option.partition("=")[2] for option in inputs))
     arrays = _read_arrays(inputs)
     program = _program(subject, dims, options, seed)
+    if output and output.suffix == ".npy" and len(program.outputs) != 1:
+        problem = f"a .npy file holds one array, and there are {len(program.outputs)} outputs"
+        raise UsageError(problem, source=str(output), hint="name a .npz file")
     with located(source=str(subject)):
         kernels = TimedProgram(program).profile(arrays) if profile else []
         results = program.session().run(arrays)
@@ -92,17 +97,37 @@ def _read_arrays(options: Sequence[str]) -> dict[str, Array]:
             raise UsageError(f"--input {option}: expected NAME=FILE.npy")
         if name in arrays:
             raise UsageError(f"--input {name} is given twice")
+        is_archive = file.endswith(".npz")
         try:
             with Path(file).open("rb") as stream:
-                arrays[name] = np.lib.format.read_array(stream)
+                arrays[name] = _member(stream, name) if is_archive else np.lib.format.read_array(stream)
         except OSError as error:
             raise FarmError(f"cannot read it: {error.strerror}", source=file) from None
-        except (ValueError, SyntaxError, TokenError, MemoryError) as error:
-            raise FarmError(f"it is not a whole .npy file of numbers: {error}", source=file) from None
+        except (ValueError, SyntaxError, TokenError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+            raise FarmError(
+                f"it is not a whole {'.npz' if is_archive else '.npy'} file of numbers: {error}", source=file
+            ) from None
     return arrays
 
 
+def _member(stream: BinaryIO, name: str) -> Array:
+    """An archive's array of that name, or else its only one."""
+    with zipfile.ZipFile(stream) as archive:
+        members = {x.removesuffix(".npy"): x for x in archive.namelist()}
+        if name not in members and len(members) != 1:
+            raise FarmError(
+                f'it has no array "{name}"', source=stream.name, details=[f"it has: {', '.join(members)}"]
+            )
+        with archive.open(members.get(name) or archive.namelist()[0]) as member:
+            array: Array = np.lib.format.read_array(member)
+    return array
+
+
 def _write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
+    if path.suffix == ".npy":
+        with writing(path):
+            np.save(path, *arrays.values())
+        return
     # Not `np.savez`, which takes names as keywords and so cannot store an output called "file".
     with writing(path), zipfile.ZipFile(path, "w") as archive:
         for name, array in arrays.items():

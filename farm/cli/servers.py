@@ -134,7 +134,7 @@ def _require(*modules: str) -> None:
     if missing := [name for name in modules if not find_spec(name)]:
         raise FarmError(
             f"this needs {' and '.join(missing)}, from the server extra",
-            hint="pip install 'kernel-farm[server]'",
+            hint="in a clone of Kernel Farm, run pip install '.[server]'",
         )
 
 

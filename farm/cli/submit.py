@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
 from farm.cli.dims import parse_dims
@@ -16,6 +15,7 @@ from farm.client.api import target_names
 from farm.client.connection import on_farm
 from farm.client.inputs import Variant, bundle_paths, read_variants
 from farm.formats import Options
+from farm.ir.lazy import cached_property
 from farm.protocol.messages import Farm
 
 

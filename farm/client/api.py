@@ -105,7 +105,7 @@ def checked_options(exact: object, outputs: object, state: object, cache_dtype: 
 
 def _checked_input(input: object) -> object:
     if isinstance(input, str | os.PathLike):
-        return Path(os.fsdecode(input))
+        return Path(os.path.expanduser(os.fsdecode(input)))  # noqa: PTH111 (it never raises)
     # Whoever has a ModelProto has imported onnx.
     if isinstance(input, dict) or (
         "onnx" in sys.modules and isinstance(input, sys.modules["onnx"].ModelProto)

@@ -13,7 +13,7 @@ import threading
 import time
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, closing, suppress
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -21,6 +21,7 @@ import msgspec
 from farm.cache import limits
 from farm.client import folders
 from farm.errors import FarmError, Unwritable, contained
+from farm.ir.lazy import cached_property
 from farm.models.queue import batches as rows
 from farm.models.queue import drivers
 from farm.models.queue.jobs import count_queued

@@ -106,7 +106,7 @@ def find_variants(
             if (key := _absolute(path)) not in found:
                 found[key] = []
                 for variant in _read_each(path, choices, options):
-                    if path == argument or not isinstance(variant.error, formats.UnrelatedFile):
+                    if path == argument or not _is_passed_over(variant, path, argument):
                         if variants:
                             variants[-1].source = None
                         variants.append(variant)
@@ -116,6 +116,11 @@ def find_variants(
             error = FarmError("it holds no ONNX model and no kernel JSON", source=str(argument))
             variants.append(Variant(argument, {}, error))
     return variants
+
+
+def _is_passed_over(variant: Variant, path: Path, folder: Path) -> bool:
+    is_unrelated = isinstance(variant.error, formats.UnrelatedFile)
+    return is_unrelated or (variant.error is not None and formats.is_clutter(path, folder))
 
 
 def _read_each(path: Path, choices: DimChoices, options: Options) -> Iterator[Variant]:

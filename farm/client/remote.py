@@ -41,7 +41,7 @@ _log = logging.getLogger(__name__)
 class RemoteFarm:
     def __init__(self, url: str, token: str, home: Path) -> None:
         self._transport = Transport(url, token)
-        self._store = home / folders.ARTIFACTS
+        self._store, self._limit = home / folders.ARTIFACTS, size_limit()
 
     def close(self) -> None:
         self._transport.close()
@@ -111,7 +111,7 @@ class RemoteFarm:
                 with suppress(OSError):  # on a full or read-only disk, it is only fetched again
                     write_whole(self._store / wanted.digest, sent.code)
         if lacking:
-            folders.trim(self._store, size_limit())
+            folders.trim(self._store, self._limit)
         return found
 
     def _look_up(self, lookup: Lookup) -> Listing:

@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import logging
 import math
+import os
 import random
 import re
+import ssl
 import time
+from contextlib import suppress
 from http import HTTPStatus
+from ipaddress import ip_address
 from typing import TypeVar
+from urllib.request import getproxies, proxy_bypass
 
 import httpx
 import msgspec
@@ -50,8 +55,10 @@ class Transport:
                 raise UsageError("FARM_TOKEN has a character that no token has")
             headers["Authorization"] = f"Bearer {token}"
         # Loading the certificates takes longer than a cached submit, and plain HTTP has no use for them.
-        verify = base.scheme == "https"
-        self._client = httpx.Client(base_url=f"{self._name}/v1", headers=headers, verify=verify)
+        verify = base.scheme == "https" and _trusted_certificates()
+        self._client = httpx.Client(
+            base_url=f"{self._name}/v1", headers=headers, verify=verify, proxy=_proxy(base), trust_env=False
+        )
         self._patience = _PATIENCE_UNSEEN
 
     def close(self) -> None:
@@ -92,6 +99,10 @@ class Transport:
                 method, path, content=body, timeout=httpx.Timeout(seconds, connect=_CONNECT_SECONDS)
             )
         except httpx.RequestError as error:
+            if "CERTIFICATE_VERIFY_FAILED" in str(error):
+                hint = "add its authority to the system's certificates, or name its file in SSL_CERT_FILE"
+                problem = f"the farm's certificate is not trusted: {error}"
+                raise FarmError(problem, source=self._name, hint=hint) from None
             raise self._out_of_reach(str(error) or type(error).__name__) from None
 
     def _read(self, response: httpx.Response, returns: type[Message]) -> Message:
@@ -117,6 +128,37 @@ class Transport:
 
     def _out_of_reach(self, reason: str) -> OutOfReach:
         return OutOfReach(f"the farm is out of reach: {reason}", source=self._name)
+
+
+def _trusted_certificates() -> ssl.SSLContext:
+    """The system's, and Mozilla's for a system that has none, unless the user has named others."""
+    import certifi
+    import truststore
+
+    context, named = truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT), os.environ.get("SSL_CERT_FILE")
+    try:
+        context.load_verify_locations(named or certifi.where())
+    except OSError as error:
+        raise UsageError(f"cannot read SSL_CERT_FILE: {error.strerror}", source=named) from None
+    return context
+
+
+def _proxy(url: httpx.URL) -> httpx.Proxy | None:
+    """The one that the environment names. httpx would fail on some NO_PROXY, and proxy loopback."""
+    proxies = getproxies()
+    scheme = next((x for x in (url.scheme, "all") if x in proxies), None)
+    if not scheme or _is_loopback(url.host) or proxy_bypass(url.netloc.decode()):
+        return None
+    try:
+        return httpx.Proxy(proxies[scheme] if "://" in proxies[scheme] else f"http://{proxies[scheme]}")
+    except (ValueError, httpx.InvalidURL):  # the message does not repeat it, as it may hold a password
+        raise UsageError(f"{scheme.upper()}_PROXY must be an http, https or socks5 URL") from None
+
+
+def _is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ip_address(host).is_loopback
+    return host == "localhost"
 
 
 def _checked_url(text: str) -> httpx.URL:

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from farm.errors import FarmError, located
 from farm.formats.selection import select_outputs
-from farm.formats.source import DEFAULTS, Dims, Options, Source
+from farm.formats.source import DEFAULTS, Dims, Options, Source, refuse_lfs_pointer
 from farm.formats.state import with_state
 from farm.ir.collector import uncollected
 
@@ -33,6 +33,7 @@ __all__ = [
     "Source",
     "UnrelatedFile",
     "find_inputs",
+    "is_clutter",
     "read",
     "read_description",
 ]
@@ -72,6 +73,23 @@ def find_inputs(path: Path) -> list[Path]:
     named = (found for found in path.rglob("*") if found.suffix.lower() in suffixes)
     # A broken link is kept, so that reading it reports what is missing.
     return sorted(found for found in named if found.is_file() or not found.exists())
+
+
+def is_clutter(path: Path, folder: Path) -> bool:
+    """Whether a file that was found in a folder, and could not be read, was never meant as an input.
+
+    It has no mark of any format. It is also hidden, as `._model.onnx` is, or ends as whole JSON does.
+    """
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_JSON_BYTES)
+    except OSError:
+        return False
+    for reader in READERS:
+        if data.startswith(reader.magic) or any(f'"{key}"'.encode() in data for key in reader.json_keys):
+            return False
+    is_hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
+    return is_hidden or data.rstrip().endswith((b"}", b"]"))
 
 
 @uncollected()
@@ -135,6 +153,7 @@ def _is_instance(value: object, class_name: str) -> bool:
 def _parse_json(data: bytes) -> Any:
     if not data.strip():
         raise FarmError("the file is empty")
+    refuse_lfs_pointer(data)
     if len(data) > MAX_JSON_BYTES:
         raise FarmError(f"it is no ONNX model, and kernel JSON is limited to {MAX_JSON_BYTES >> 20} MiB")
     try:

@@ -15,7 +15,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import TypeAlias
 
 from farm import ops
@@ -23,6 +22,7 @@ from farm.errors import FarmError
 from farm.formats.builder import Builder, Ranks
 from farm.ir import Dim, DType, Node
 from farm.ir.dims import maximum, product
+from farm.ir.lazy import cached_property
 
 SharedShape: TypeAlias = "tuple[Dim | None, ...]"
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from farm.errors import FarmError
 from farm.ir import Array, Dim, DType, Graph
 from farm.ir.reasons import Reason
 from farm.ir.state import State
@@ -46,3 +47,8 @@ class Source:
     state: State | None = None
     reasons: tuple[Reason, ...] = ()  # why the inputs' sizes must be related as their shapes say
     ranks: tuple[tuple[str, Dim], ...] = ()  # of each output whose shape is padded, as its rank varies
+
+
+def refuse_lfs_pointer(start: bytes, subject: str = "it") -> None:
+    if start.startswith(b"version https://git-lfs."):
+        raise FarmError(f"{subject} is a Git LFS pointer, and not the file", hint="run `git lfs pull`")

@@ -18,9 +18,11 @@ ANY_CPU = "any"  # a CPU model that nothing is tuned for
 WORD_PATTERN = "^[0-9A-Za-z_-]{1,64}$"  # a batch's id, a target, a CPU model or a fingerprint
 KERNEL_PATTERN = f"^([0-9a-f]{{64}}|{RUNNER})$"
 
-Word = Annotated[str, msgspec.Meta(pattern=WORD_PATTERN)]
-KernelHash = Annotated[str, msgspec.Meta(pattern=KERNEL_PATTERN)]
-Digest = Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{64}$", description="SHA-256")]
+_END = r"(?!\n)"  # to Python, "$" also matches before a last newline
+
+Word = Annotated[str, msgspec.Meta(pattern=WORD_PATTERN + _END)]
+KernelHash = Annotated[str, msgspec.Meta(pattern=KERNEL_PATTERN + _END)]
+Digest = Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{64}$" + _END, description="SHA-256")]
 Name = Annotated[str, msgspec.Meta(max_length=8192, pattern=r"^[^\x00]*$")]  # PostgreSQL cannot store a NUL
 
 
@@ -72,7 +74,7 @@ class Key(NamedTuple):
 
     kernel: KernelHash
     target: Word
-    schedule: Annotated[str, msgspec.Meta(pattern="^[ -~]*$")] | None = None
+    schedule: Annotated[str, msgspec.Meta(pattern="^[ -~]*$" + _END)] | None = None
 
 
 class Lookup(msgspec.Struct, frozen=True):

@@ -14,7 +14,7 @@ import os
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import msgspec
@@ -24,7 +24,7 @@ import xxhash
 from farm.errors import FarmError
 from farm.ir import Array
 from farm.runtime import abi
-from farm.runtime.files import accessing, replacing
+from farm.runtime.files import WatchedFile, accessing, replacing
 from farm.runtime.memory import aligned, dense
 from farm.runtime.plan import Plan, Signature, Tensor, read_plan
 from farm.runtime.targets import Target, baseline_of
@@ -51,6 +51,7 @@ class Bundle:
     weights: Sequence[Array]  # as `plan.weights`
     code: Mapping[str, Code]  # by target name
     requires: tuple[str, ...] = ()  # features of `FORMAT`
+    file: WatchedFile | None = field(default=None, compare=False)  # if the weights are mapped from one
 
     def code_for(self, target: Target) -> Code:
         """All that a target runs. A variant takes what it lacks from its baseline."""
@@ -59,21 +60,32 @@ class Bundle:
 
     def write(self, path: str | os.PathLike[str]) -> None:
         """Write the bundle atomically. An old file is replaced, so programs loaded from it keep running."""
-        with accessing(path, "write", "bundle"), replacing(path) as file:
+        if self.file:
+            self.file.check()
+        with accessing(path, "write", "bundle"), replacing(Path(path).expanduser()) as file:
             file.writelines(_encode(self))
 
     @staticmethod
     def read(path: str | os.PathLike[str]) -> Bundle:
         """Read a bundle and check every byte. The weights are memory-mapped, so processes share them."""
-        with accessing(path, "read", "bundle"), Path(path).open("rb") as file:
+        with accessing(path, "read", "bundle"), Path(path).expanduser().open("rb") as file:
             if not (start := file.read(len(_MAGIC))):
                 raise FarmError("the file is empty", hint=_REMAKE)
             if not _MAGIC.startswith(start):
                 raise FarmError("not a bundle", hint="farm submit -o DIR makes a bundle from a model")
             pages = mmap.mmap(file.fileno(), 0, mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ)
             contents = np.frombuffer(pages, np.uint8)
-            _, version, *_ = _PREFIX.unpack(_up_to(contents, _PREFIX.size))
-            return FORMAT.reader(version)(contents)
+            _, version, *_ = _PREFIX.unpack(prefix := bytes(_up_to(contents, _PREFIX.size)))
+            watched = WatchedFile(file, lambda: _is_intact(contents, prefix))
+            bundle = FORMAT.reader(version)(contents)
+            return replace(bundle, file=watched) if bundle.weights else bundle
+
+
+def _is_intact(contents: Array, prefix: bytes) -> bool:
+    """Whether the file has the same prefix, and still matches the checksums that the prefix leads to."""
+    with suppress(FarmError):
+        return contents[: len(prefix)].tobytes() == prefix and bool(_decode(contents))
+    return False
 
 
 class _Artifact(msgspec.Struct):

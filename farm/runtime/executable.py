@@ -16,12 +16,13 @@ from farm.runtime.assembler import ARENA, ARGUMENTS, Assembly, Tally, too_large
 from farm.runtime.bundle import Code
 from farm.runtime.libc import math_table
 from farm.runtime.loader import Image
-from farm.runtime.memory import address, allocate, dense
+from farm.runtime.memory import KEPT_BYTES, SLACK, address, allocate, dense
 from farm.runtime.plan import DimText, Launch, Require, Routine
 from farm.runtime.runner import load_runner
 from farm.runtime.targets import Target, baseline_of
 
 _NAMES_SHOWN = 4
+_SMALL_RUNS = 2  # after which a workspace gives its memory back
 
 
 class Executable:
@@ -57,13 +58,14 @@ class Executable:
 
 
 class Workspace:
-    """Registers and memory, for one run at a time. The memory grows to the largest need so far."""
+    """Registers and memory, for one run at a time. The memory grows as runs need it."""
 
     def __init__(self, executable: Executable, threads: int) -> None:
         self._executable, self._threads = executable, threads
         assembly = executable.assembly
         self._registers = (ctypes.c_int64 * len(assembly.registers)).from_buffer_copy(assembly.registers)
-        self._blocks: dict[int, Array] = {}  # the arena and the cells, by address
+        self._blocks: dict[int, Array] = {}  # the arena, the cells and the scratch, by address
+        self._held = self._small_runs = 0  # the blocks' bytes, and the latest runs that needed few of them
         self._frame = Frame(
             parallel=executable.runner.parallel,
             threads=threads,
@@ -85,8 +87,7 @@ class Workspace:
             if status == Stop.NEEDS_MEMORY:
                 self._grow(*self._operands())
             elif status == Status.NEEDS_SCRATCH:
-                self._scratch = allocate(frame.scratch_needed)
-                frame.scratch, frame.scratch_size = address(self._scratch), self._scratch.size
+                frame.scratch, frame.scratch_size = self._enlarged(frame.scratch or 0, frame.scratch_needed)
             elif status == Stop.OVERFLOW:
                 raise too_large()
             elif status == Stop.UNKNOWN_OPCODE:
@@ -102,6 +103,20 @@ class Workspace:
                     if isinstance(origin, Require)
                     else blaming(origin, status_error(status))
                 )
+
+    def has_been_too_large(self) -> bool:
+        """Whether the latest runs needed little of much memory. Call it after each run.
+
+        It makes the blocks seem empty, so that the next run asks again for as much as it needs.
+        """
+        if self._held <= KEPT_BYTES:
+            return False
+        needed, self._frame.scratch_size = self._frame.scratch_size, 0
+        for place in (ARENA, *self._executable.assembly.cells.values()):
+            needed += self._registers[place + 1]
+            self._registers[place + 1] = 0
+        self._small_runs = self._small_runs + 1 if needed * SLACK < self._held else 0
+        return self._small_runs >= _SMALL_RUNS
 
     def sizes(self, count: int) -> list[int]:
         """The values that the last run left the first `count` symbols with."""
@@ -128,11 +143,18 @@ class Workspace:
         registers = self._registers
         # A cell keeps its contents, and doubles so that a loop which fills it takes linear time.
         kept = 0 if place == ARENA else registers[size]
-        block = allocate(max(registers[needed], 2 * kept))
-        ctypes.memmove(address(block), registers[place], kept)
-        self._blocks.pop(registers[place], None)
+        registers[place], registers[size] = self._enlarged(registers[place], registers[needed], kept)
+
+    def _enlarged(self, start: int, needed: int, kept: int = 0) -> tuple[int, int]:
+        """The address and size of a block that has the first `kept` bytes of the one at `start`."""
+        old, wanted = self._blocks.get(start), max(needed, 2 * kept)
+        if old is not None and old.size >= needed:
+            return start, min(wanted, old.size)
+        block = allocate(wanted)
+        ctypes.memmove(address(block), start, kept)
+        self._held += wanted - (0 if old is None else self._blocks.pop(start).size)
         self._blocks[address(block)] = block
-        registers[place], registers[size] = address(block), block.size
+        return address(block), wanted
 
     def _unmet(self, limits: Require) -> FarmError:
         found, smaller, larger = self._operands()

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import errno
 import os
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
@@ -29,6 +30,28 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         draft.replace(real)
     finally:
         draft.unlink(missing_ok=True)
+
+
+class WatchedFile:
+    """A file that is mapped into memory, and so shows whatever is later written over it."""
+
+    def __init__(self, file: BinaryIO, is_intact: Callable[[], bool]) -> None:
+        """`is_intact` reads the mapping. It is called only if the file seems changed, and has not shrunk."""
+        self._descriptor, self._name, self._is_intact = os.dup(file.fileno()), file.name, is_intact
+        weakref.finalize(self, os.close, self._descriptor)
+        self._status = os.fstat(self._descriptor)
+
+    def check(self) -> None:
+        now, then = os.fstat(self._descriptor), self._status
+        if now.st_mtime_ns == then.st_mtime_ns and now.st_size == then.st_size:
+            return
+        if now.st_size != then.st_size or not self._is_intact():
+            raise FarmError(
+                "the file was overwritten after it was loaded",
+                source=self._name,
+                hint="load it again; to replace a file that is in use, copy beside it and rename the copy",
+            )
+        self._status = now
 
 
 @contextmanager

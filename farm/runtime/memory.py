@@ -20,6 +20,8 @@ from farm.ir import Array
 from farm.ir.types import MAX_BYTES
 
 ALIGNMENT = 64  # a cache line, and the widest vector
+# Memory that is kept for the next run is given back if it is over so many bytes, and so many times the need.
+KEPT_BYTES, SLACK = 64 << 20, 4
 _HUGE_PAGE = 2 << 20
 _DATA_OFFSET = object.__basicsize__  # in NumPy's C interface, `data` follows the object's header
 _pointer_at = ctypes.c_int64.from_address
@@ -113,6 +115,8 @@ class Recycler:
                 break
         else:
             memory = allocate(size).data
+        if self._lent and len(self._lent[0][0]) > max(KEPT_BYTES, SLACK * size):
+            self._lent.popleft()
         # Over a memoryview, this array becomes the base of every view of it, and so outlives them all.
         flat: Array = np.frombuffer(memory, self._dtype, count)
         self._lent.append((memory, weakref.ref(flat)))

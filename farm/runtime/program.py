@@ -6,7 +6,6 @@ import os
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +14,7 @@ import numpy as np
 from farm.errors import FarmError, GpuUnavailable, located
 from farm.ir import Array
 from farm.ir.dims import evaluate
+from farm.ir.lazy import cached_property
 from farm.runtime.bundle import Bundle, Code, tensor_bytes, tensor_view
 from farm.runtime.executable import Executable, Workspace
 from farm.runtime.interface import Interface, Port, Sizes, TensorInfo
@@ -103,6 +103,8 @@ class Program:
         `starting` is called once the arguments have passed their checks.
         """
         interface, ports = self._interface, self._results
+        if self._bundle.file:
+            self._bundle.file.check()
         staged = interface.staged(given)
         if self._is_random:
             staged.append(self._keys.draw())
@@ -127,6 +129,8 @@ class Program:
             for n, cell in cells.items():
                 results[n] = new(n)
                 workspace.read(cell, results[n])
+        if isinstance(workspace, Workspace) and workspace.has_been_too_large():
+            workspace = self._new_workspace()
         self._idle.append((workspace, recyclers))
         for n, rank in interface.ranks.items():
             results[n] = results[n].reshape(results[n].shape[results[n].ndim - evaluate(rank, sizes) :])
@@ -194,7 +198,8 @@ def _choose_target(names: Collection[str]) -> Target:
     from farm.runtime.cuda.device import device
 
     try:
-        return device().best_target(gpus.values())
+        with device().current():  # a GPU in exclusive use refuses only now
+            return device().best_target(gpus.values())
     except GpuUnavailable as refusal:
         try:
             return best_target(names)
@@ -254,7 +259,8 @@ def load(
     with located(source=os.fspath(path)):
         chosen = _choose_target(bundle.code) if target is None else _named_target(target, bundle.code)
     if bundle.signature.state and not chosen.is_gpu:  # each step streams all of the weights
-        bundle = replace(bundle, weights=on_huge_pages(bundle.weights))
+        weights = on_huge_pages(bundle.weights)
+        bundle = bundle if weights is bundle.weights else replace(bundle, weights=weights, file=None)
     program = Program(bundle, threads, seed)
     program._target = chosen
     return program

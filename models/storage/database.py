@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fcntl
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from copy import copy
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from sqlalchemy import (
+    URL,
     Column,
     Connection,
     Engine,
@@ -19,10 +21,9 @@ from sqlalchemy import (
     Table,
     create_engine,
     inspect,
-    make_url,
     select,
 )
-from sqlalchemy.exc import ArgumentError, DBAPIError, OperationalError
+from sqlalchemy.exc import DBAPIError, OperationalError
 from sqlalchemy.exc import TimeoutError as PoolTimeoutError
 
 from farm.errors import FarmError, Unwritable
@@ -32,8 +33,9 @@ from farm.models.storage import sqlite
 from farm.models.storage.sql import CHANNEL, advisory_lock
 from farm.models.tables import REVISION, metadata
 
-# Without these, a connection to a host that has vanished waits for hours.
 _POSTGRESQL_DEFAULTS = {
+    "client_encoding": "utf8",  # a database made under LANG=C would give bytes for text
+    # Without these, a connection to a host that has vanished waits for hours.
     "connect_timeout": "5",
     "keepalives_idle": "10",
     "keepalives_interval": "5",
@@ -50,30 +52,42 @@ class DatabaseUnavailable(FarmError):
     """The database is out of reach, or gave a transaction up. Trying again may succeed."""
 
 
+def _postgresql_url(text: str) -> URL:
+    """libpq reads it, so it may name several hosts. No message quotes it, as it holds a password."""
+    import psycopg
+
+    settings: dict[str, Any] = {}
+    # After a bare "@" in a password, the rest of it would be shown as the host.
+    if (scheme := re.match(r"postgres(ql(\+psycopg)?)?://", text)) and text.count("@") <= 1:
+        with suppress(psycopg.Error, UnicodeError):
+            settings = psycopg.conninfo.conninfo_to_dict(f"postgresql://{text[scheme.end() :]}")
+            settings = _POSTGRESQL_DEFAULTS | settings
+    if not settings or not re.fullmatch("[0-9,]*", settings.get("port", "")):
+        raise FarmError("the database's URL is not a PostgreSQL URL", hint=_URL_HINT)
+    user, password, name = (settings.pop(key, None) for key in ("user", "password", "dbname"))
+    if "," not in (port := settings.get("port", "")):  # libpq gives one port to every host
+        settings["port"] = ",".join([port] * len(settings.get("host", "").split(",")))
+    return URL.create("postgresql+psycopg", user, password, database=name, query=settings)
+
+
+def _name_of(url: URL) -> str:
+    hosts, ports = (str(url.query.get(key, "")).split(",") for key in ("host", "port"))
+    places = ",".join(f"{host}:{port}".rstrip(":") for host, port in zip(hosts, ports, strict=False))
+    return f"postgresql://{places}/{url.database or ''}"
+
+
 class Database:
     def __init__(self, engine: Engine, refusal: FarmError | None = None) -> None:
         """If `refusal` is given, the database is read-only, and that error says why."""
         self._refusal = refusal
         self._engine, url = engine, engine.url
         self.is_sqlite = self._engine.dialect.name == "sqlite"
-        # A password may be in the query too.
-        self._name = url.database if self.is_sqlite else url.set(query={}).render_as_string()
+        self._name = url.database if self.is_sqlite else _name_of(url)
 
     @classmethod
     def from_url(cls, text: str, connections: int = 10) -> Database:
         """A farm's PostgreSQL database. Nothing is connected or set up yet."""
-        try:
-            url = make_url(text)
-        except (ArgumentError, ValueError):
-            url = None
-        # After a bare "@" in a password, the rest of it would be shown as the host.
-        if (
-            url is None
-            or url.drivername not in ("postgres", "postgresql", "postgresql+psycopg")
-            or text.count("@") > 1
-        ):
-            raise FarmError("the database's URL is not a PostgreSQL URL", hint=_URL_HINT)
-        url = url.set(drivername="postgresql+psycopg", query=_POSTGRESQL_DEFAULTS | dict(url.query))
+        url = _postgresql_url(text)
         return cls(
             create_engine(
                 url, hide_parameters=True, pool_size=connections, max_overflow=0, pool_use_lifo=True
@@ -83,6 +97,7 @@ class Database:
     @classmethod
     def in_folder(cls, home: Path) -> Database:
         """The SQLite database in `home`, ready for use or, failing that, for reading."""
+        sqlite.check_version()
         path = home / "farm.db"
         database = cls(sqlite.shared_engine(path, os.getpid()))
         try:
@@ -97,6 +112,7 @@ class Database:
         try:
             # SQLite fails, rather than waits, when two processes switch a new file to WAL at once.
             fcntl.flock(folder, fcntl.LOCK_EX)
+            sqlite.claim(path)
             database.upgrade()
         except FarmError as error:
             database.close()  # or the shared engine would hold on to this file, even once it is replaced

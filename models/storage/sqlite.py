@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 import sqlite3
 import tempfile
 import weakref
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -15,11 +16,15 @@ from sqlalchemy import URL, Connection, Engine, QueuePool, create_engine, event
 
 from farm.errors import FarmError, Unwritable
 
+OLDEST_VERSION = 3, 35  # the first with RETURNING
 _WAIT_SECONDS = 120
 _LOG_BYTES = 4 << 20  # what the write-ahead log is cut back to, after a large transaction
 HOME_HINT = (
     "free some space, or set FARM_HOME to a folder that you can write, on a local disk; "
     "`farm lookup` and `farm cache export` only need to read this one"
+)
+_SHARE_HINT = (
+    "to share FARM_HOME, its owner runs `chmod -R g+w` and `chmod g+s` on it; or use one of your own"
 )
 RESCUE_HINT = (
     "it is damaged: `farm cache export FILE` saves whatever is whole; "
@@ -43,6 +48,29 @@ def explain(error: BaseException | None, message: str, source: str | None) -> Fa
     _, code, *_ = getattr(error, "sqlite_errorname", "SQLITE_ERROR").split("_")
     kind, hint = _FAULTS.get(code, (DatabaseDamaged, RESCUE_HINT))
     return kind(message, source=source, hint=hint)
+
+
+def check_version() -> None:
+    if sqlite3.sqlite_version_info < OLDEST_VERSION:
+        raise FarmError(
+            f"FARM_HOME needs SQLite {'.'.join(map(str, OLDEST_VERSION))} or later, "
+            f"but this Python has {sqlite3.sqlite_version}",
+            hint="use a Python that brings its own, as uv's and conda-forge's do; or set FARM_URL",
+        )
+
+
+def claim(path: Path) -> None:
+    """Make the file if it is missing, and refuse one that this user may not write.
+
+    SQLite would ignore the umask's leave for a group to write. Opened by a user who may only read, it would
+    leave files beside the database that lock its owner out.
+    """
+    with suppress(OSError):  # SQLite will say what is wrong
+        os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o666))
+    if path.exists() and not os.access(path, os.W_OK) and os.access(path.parent, os.W_OK):
+        raise Unwritable(
+            "cannot use the database: this user may not write it", source=str(path), hint=_SHARE_HINT
+        )
 
 
 @lru_cache(maxsize=4)

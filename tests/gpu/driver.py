@@ -100,7 +100,10 @@ def cuDeviceGetAttribute(value, attribute, device):
 @_export(HANDLE, c_int, needs_context=False)
 def cuDevicePrimaryCtxRetain(context, device):
     assert device == 7
+    if _setting("BUSY", 0):
+        return 46  # CUDA_ERROR_DEVICE_UNAVAILABLE
     context[0] = CONTEXT
+    return 0
 
 
 @_export(c_uint64, needs_context=False)

@@ -59,3 +59,12 @@ def test_with_no_driver_a_program_is_saved_and_runs_only_on_the_cpu(tmp_path):
         farm.load(tmp_path / "gpu.farm")
     farm.compile(NEGATE, target=["cuda-sm90", "host"]).save(tmp_path / "both.farm")
     np.testing.assert_array_equal(farm.load(tmp_path / "both.farm").run({"x": X})["y"], -X)
+
+
+def test_a_gpu_in_exclusive_use_leaves_the_run_to_the_cpu(stand_in_driver, monkeypatch, tmp_path):
+    farm.compile(NEGATE, target=["cuda-sm80", "host"]).save(tmp_path / "both.farm")
+    monkeypatch.setenv("STAND_IN_BUSY", "1")
+    script = """import sys, farm, numpy
+program = farm.load(sys.argv[1])
+print(program.run({"x": numpy.ones((2, 3), "f")})["y"].sum(), "cuda" in program.target)"""
+    assert python("-c", script, tmp_path / "both.farm") == "-6.0 False\n"

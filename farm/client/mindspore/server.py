@@ -8,13 +8,13 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
-from functools import cached_property
 from pathlib import Path
 
 from farm.client.connection import connect
 from farm.client.mindspore import kernels, linker
 from farm.client.mindspore.command import FOLDER_VARIABLE
 from farm.errors import FarmError, contained, located, printable
+from farm.ir.lazy import cached_property
 from farm.protocol.messages import Farm
 
 _SETTINGS = 3  # the lines after AKG/START: a number of workers, a timeout and a platform

@@ -6,7 +6,6 @@ import math
 import mmap
 import os
 import weakref
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +15,9 @@ from farm import ops
 from farm.errors import FarmError
 from farm.formats.folding import Loader
 from farm.formats.onnx.narrow import NARROW_TYPES, packed_type
+from farm.formats.source import refuse_lfs_pointer
 from farm.ir import Array, DType, TensorType
+from farm.ir.lazy import cached_property
 
 DTYPES: dict[int, DType] = {
     TensorProto.DataType.Value({"float32": "FLOAT", "float64": "DOUBLE"}.get(dtype, dtype.name)): dtype
@@ -102,6 +103,7 @@ class Storage:
         except (OSError, ValueError, RuntimeError) as error:
             reason = getattr(error, "strerror", error)
             raise FarmError(f'cannot read the external data "{location}": {reason}') from None
+        refuse_lfs_pointer(self._mapped[location][:64].tobytes(), f'the external data "{location}"')
         return self._mapped[location][offset : offset + length]
 
     def _beside(self, location: str) -> Path:

@@ -7,10 +7,11 @@ import os
 import weakref
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache, cached_property
+from functools import cache
 from typing import Any
 
 from farm.errors import FarmError, GpuUnavailable
+from farm.ir.lazy import cached_property
 from farm.runtime.cuda import LIBRARY, targets_up_to
 from farm.runtime.targets import Target
 
@@ -40,7 +41,7 @@ class Device:
         except ImportError:
             raise GpuUnavailable(
                 "a GPU is used through the package cuda-bindings, which is not installed",
-                hint="pip install 'kernel-farm[cuda]'",
+                hint="pip install cuda-bindings",
             ) from None
         self.api: Any = driver
         self._process = os.getpid()
