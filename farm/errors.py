@@ -53,7 +53,7 @@ class GpuUnavailable(FarmError):
 
 
 class Unverifiable(FarmError):
-    """No valid input could be drawn for a kernel, which says nothing against its code."""
+    """A kernel is too large, or has no valid input that can be drawn. That says nothing against its code."""
 
 
 def printable(text: object) -> str:

@@ -26,7 +26,7 @@ from sqlalchemy import (
     UniqueConstraint,
 )
 
-REVISION = "0001"
+REVISION = "0002"
 metadata = MetaData()
 
 
@@ -180,11 +180,21 @@ batches = Table(
     Column("finished_at", Double),
     Column("cancelled_at", Double),  # a cancelled batch has finished too
     Column("released_at", Double),  # when a client had collected its result
+    Column("inputs", Integer),  # its entries' distinct names; null before schema 0002
+    Column("stopped_at", Double),  # when its driver was last seen, if that has gone
     Index("batches_by_age", "created_at", "id"),
     Index("batches_by_end", "finished_at"),
 )
 
-# One graph of a batch, for one target.
+accounts = Table(
+    "accounts",
+    metadata,
+    Column("batch", Text, ForeignKey("batches.id", ondelete="CASCADE"), primary_key=True),
+    Column("counts", JSON, nullable=False),
+    Column("built", JSON, nullable=False),  # pairs of kernel and target
+)
+
+# One graph of a batch, for one target. An input that could not be read is a failed entry with no graph.
 entries = Table(
     "entries",
     metadata,
@@ -249,6 +259,7 @@ workers = Table(
     Column("cpu", Text, nullable=False),
     Column("heartbeat_at", Double, nullable=False),
     Column("lease_until", Double, nullable=False),
+    Column("trouble", Text),  # what keeps a scheduler from its work
 )
 
 evictions = Table(

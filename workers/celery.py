@@ -144,7 +144,9 @@ class _PoolProcess:
         if not chunk:
             return set()
         log.info("running jobs", extra=self._ids(batch, chunk))
-        results = insistently(self._database, lambda: jobs.produce(self._database, chunk, expendable=True))
+        results = insistently(
+            self._database, lambda: jobs.produce(self._database, self._worker, chunk, expendable=True)
+        )
         insistently(self._database, lambda: jobs.commit(self._database, self._worker, results))
         for job_id, error in results.errors.items():
             log.warning("a job has failed: %s", error.message, extra=self._ids(batch, [job_id]))

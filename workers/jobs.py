@@ -6,7 +6,7 @@ import faulthandler
 import os
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
@@ -27,6 +27,8 @@ from farm.workers.verify.gpu import GpuVerifier
 CHUNK = 16
 LEASE_SECONDS = 20.0
 JOB_SECONDS = 300.0
+STUCK_SECONDS = 120.0  # without progress, after which a scheduler or the service counts as stuck
+_WATCH_SECONDS = 0.75  # between looks at whether running jobs are still wanted
 _STDERR = 2
 
 
@@ -36,6 +38,7 @@ class Results(NamedTuple):
     products: dict[Job, Any]
     done: dict[int, float]  # with the seconds that each took
     errors: dict[int, FarmError]
+    unwanted: Collection[int] = ()  # the jobs whose batches have all ended since the claim
 
 
 def new_name() -> str:
@@ -47,26 +50,39 @@ def heartbeat_seconds() -> float:
 
 
 @contextmanager
-def leased(database: Database, worker: Worker) -> Iterator[None]:
-    """Keep a worker's lease alive, and hand its jobs back when it stops."""
+def _repeating(action: Callable[[], None], seconds: float) -> Iterator[None]:
+    """Call `action` on a thread. The worker's own next query reports a database that stays out of order."""
     stopped = threading.Event()
 
-    def keep_alive() -> None:
-        while not stopped.wait(heartbeat_seconds()):
-            # The worker's own next query reports a database that stays out of order.
-            with suppress(FarmError), database.writing() as db:
-                workers.register(db, worker, LEASE_SECONDS)
+    def repeat() -> None:
+        while not stopped.wait(seconds):
+            with suppress(FarmError):
+                action()
 
-    with database.writing() as db:
-        workers.register(db, worker, LEASE_SECONDS)
-        notify(db)
-    heartbeat = threading.Thread(target=keep_alive, daemon=True)
-    heartbeat.start()
+    thread = threading.Thread(target=repeat, daemon=True)
+    thread.start()
     try:
         yield
     finally:
         stopped.set()
-        heartbeat.join()
+        thread.join()
+
+
+@contextmanager
+def leased(database: Database, worker: Worker) -> Iterator[None]:
+    """Keep a worker's lease alive, and hand its jobs back when it stops."""
+
+    def renew() -> None:
+        with database.writing() as db:
+            workers.register(db, worker, LEASE_SECONDS)
+
+    with database.writing() as db:
+        workers.register(db, worker, LEASE_SECONDS)
+        notify(db)
+    try:
+        with _repeating(renew, heartbeat_seconds()):
+            yield
+    finally:
         # If this fails, the lease runs out instead.
         with suppress(DatabaseUnavailable, Unwritable), database.writing() as db:
             workers.remove(db, worker.id)
@@ -87,11 +103,14 @@ def claim(
 
 
 def run(database: Database, worker: Worker, chunk: Mapping[int, Job], *, expendable: bool = False) -> None:
-    commit(database, worker, produce(database, chunk, expendable=expendable))
+    commit(database, worker, produce(database, worker, chunk, expendable=expendable))
 
 
-def produce(database: Database, chunk: Mapping[int, Job], *, expendable: bool) -> Results:
-    """Run claimed jobs. An `expendable` process ends itself if one hangs."""
+def produce(database: Database, worker: Worker, chunk: Mapping[int, Job], *, expendable: bool) -> Results:
+    """Run the claimed jobs that are still wanted.
+
+    An `expendable` process ends itself if a job hangs, or runs on after it was cancelled.
+    """
     compiler = fingerprints.current().compiler
     of_kind = {kind: [job for job in chunk.values() if job.kind is kind] for kind in Kind}
     with database.reading() as db:
@@ -101,11 +120,24 @@ def produce(database: Database, chunk: Mapping[int, Job], *, expendable: bool) -
         )
         code = cache.read_code(db, compiler, (job.artifact for job in of_kind[Kind.VERIFY]))
 
-    products: dict[Job, Any] = {}
-    done: dict[int, float] = {}
-    errors: dict[int, FarmError] = {}
-    with closing(GpuVerifier(0.9 * JOB_SECONDS)) as gpu:  # a hung kernel ends its child before us
+    unwanted: set[int] = set()
+    products, done, errors, _ = results = Results({}, {}, {}, unwanted)
+    running = None
+
+    def watch() -> None:
+        was_unwanted = running in unwanted
+        with database.reading() as db:
+            unwanted.update(jobs.unwanted(db, chunk))
+        if expendable and was_unwanted:  # nothing else stops LLVM, NumPy or a kernel
+            commit(database, worker, Results(dict(products), dict(done), dict(errors), unwanted))
+            os._exit(0)
+
+    gpu = GpuVerifier(0.9 * JOB_SECONDS)  # a hung kernel ends its child before us
+    with closing(gpu), _repeating(watch, _WATCH_SECONDS):
         for job_id, job in chunk.items():
+            if job_id in unwanted:
+                continue
+            running = job_id
             if job.kind is Kind.VERIFY and not job.schedule and job.artifact not in code:
                 done[job_id] = 0  # it has been purged, or found damaged: its batch will have it built again
                 continue
@@ -116,13 +148,13 @@ def produce(database: Database, chunk: Mapping[int, Job], *, expendable: bool) -
                 done[job_id] = time.perf_counter() - start
             except FarmError as error:
                 errors[job_id] = error
-    return Results(products, done, errors)
+    return results
 
 
 def commit(database: Database, worker: Worker, results: Results) -> None:
     """Commit a chunk's results in one transaction. This is idempotent."""
     _, expander, compiler = fingerprints.current()
-    products, done, errors = results
+    products, done, errors, unwanted = results
 
     def made(kind: Kind) -> dict[ArtifactKey, Any]:
         return {job.artifact: x for job, x in products.items() if job.kind is kind and not job.schedule}
@@ -137,6 +169,8 @@ def commit(database: Database, worker: Worker, results: Results) -> None:
         for job_id, failure in errors.items():
             settle = jobs.retry if isinstance(failure, GpuUnavailable) else jobs.fail
             settle(db, worker.id, job_id, failure)
+        if unwanted:
+            jobs.hand_back(db, worker.id)
         notify(db)
 
 
@@ -151,10 +185,14 @@ def _protection(job: Job, expendable: bool) -> AbstractContextManager[None]:
     return nullcontext()
 
 
+def exit_unless_called_again(seconds: float) -> None:
+    """The watchdog is a C thread, so it works inside LLVM and without the GIL. It prints the stacks."""
+    faulthandler.dump_traceback_later(max(seconds, 0.01), exit=True, file=_STDERR)
+
+
 @contextmanager
 def time_limit() -> Iterator[None]:
-    # Its watchdog is a C thread, so it works inside LLVM and without the GIL. It says where the job was.
-    faulthandler.dump_traceback_later(JOB_SECONDS, exit=True, file=_STDERR)
+    exit_unless_called_again(JOB_SECONDS)
     try:
         yield
     finally:

@@ -8,7 +8,7 @@ import select
 import signal
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -52,15 +52,20 @@ def local_worker(database: Database, home: Path) -> Iterator[Worker]:
     with lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         try:
-            with jobs.leased(database, worker):
+            # It is listed only for the CPUs that it runs, as asking for a GPU is slow.
+            with jobs.leased(database, worker._replace(queues=_queues(job_rows.BUILDING))):
                 yield worker
         finally:
             path.unlink(missing_ok=True)
 
 
-def tune_queues() -> list[str]:
+def _queues(kinds: Iterable[job_rows.Kind]) -> list[str]:
     targets = [x.name for x in (*runnable_targets(), *runnable_variants())]
-    return fingerprints.current().queues([job_rows.Kind.TUNE], targets)
+    return fingerprints.current().queues(kinds, targets)
+
+
+def tune_queues() -> list[str]:
+    return _queues([job_rows.Kind.TUNE])
 
 
 def recover(database: Database, home: Path) -> None:
@@ -71,6 +76,14 @@ def recover(database: Database, home: Path) -> None:
                 workers.remove(db, worker)
                 path.unlink(missing_ok=True)
         job_rows.recover(db)
+
+
+def recover_if_any_died(database: Database, home: Path) -> None:
+    """As `recover`, but without the write lock while all is well."""
+    with database.reading() as db:
+        names = workers.list_ids(db)
+    if not all(_is_locked(_lock_path(home, worker)) for worker in names):
+        recover(database, home)
 
 
 def _lock_path(home: Path, worker: str) -> Path:

@@ -21,6 +21,26 @@ groups:
           summary: "Work has waited {{ $value | humanizeDuration }} in {{ $labels.queue }}."
           description: If farm_pool_workers is 0 for this queue, start its pool. Otherwise, add to it.
 
+      - alert: FarmBrokerRefuses
+        expr: max(farm_schedulers_without_broker) > 0
+        for: 1m
+        labels:
+          severity: page
+        annotations:
+          summary: A scheduler cannot send jobs to the workers.
+          description: Redis is down, or FARM_BROKER_URL is wrong. `farm status` gives the error.
+
+      - alert: FarmBatchesStalled
+        expr: >-
+          max(min_over_time(farm_pending_entries[15m])) > 0 and max(changes(farm_pending_entries[15m])) == 0
+          and sum(increase(farm_job_seconds_count[15m])) == 0
+        for: 5m
+        labels:
+          severity: page
+        annotations:
+          summary: Batches are waiting, and no entry or job has ended for 15 minutes.
+          description: "`farm status` says what each batch waits for."
+
       - alert: FarmJobsLost
         expr: max by (kind) (increase(farm_job_retries_total[15m])) > 32
         for: 5m

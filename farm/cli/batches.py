@@ -9,8 +9,8 @@ from pathlib import Path
 
 import msgspec
 
-from farm.cli.output import local_time, show, show_json, show_table
-from farm.cli.results import Ended, conclude, progress_bar
+from farm.cli.output import counted, local_time, show, show_json, show_table
+from farm.cli.results import Ended, conclude, kernels_line, progress_bar
 from farm.client import saved_submissions, submission
 from farm.client.connection import connect
 from farm.errors import FarmError
@@ -30,6 +30,10 @@ def status(batch: str | None, *, as_json: bool) -> None:
         for each in batches:
             for reason in each.waiting:
                 show(f"batch {each.batch} is waiting: {reason}")
+        if batch and (counts := batches[0].counts):
+            show(kernels_line(counts, batches[0].state))
+        if batch and (failed := batches[0].failed_inputs) and (inputs := batches[0].inputs):
+            show(f"{failed:,} of {counted(inputs, 'input')} failed")
         for fields in batches[0].errors:
             for line in str(FarmError(**fields)).split("\n"):
                 show(line)
@@ -42,8 +46,8 @@ def _row(batch: Progress) -> tuple[object, ...]:
         batch.state,
         f"{batch.ok}/{batch.entries}",
         batch.failed,
-        f"{batch.jobs - batch.jobs_left}/{batch.jobs}",
-        (batch.first or "") + ", ..." * (batch.entries > 1),
+        "-" if batch.state == "cancelled" else f"{batch.jobs - batch.jobs_left}/{batch.jobs}",
+        (batch.first or "") + ", ..." * ((batch.inputs or batch.entries) > 1),
     )
 
 
@@ -74,6 +78,8 @@ def fetch(batch: str, inputs: Sequence[Path], output: Path, *, options: Options,
             else saved_submissions.read(batch, options)
         )
         compiled = saved_submissions.match_by_graph(variants, manifest, report)
+        if not inputs:
+            compiled += saved_submissions.unread(manifest, report)
         artifacts = submission.collect(farm, batch, report, compiled)
     ended = Ended(progress, report, compiled, artifacts, manifest.verify, bool(manifest.tune_seconds))
     return conclude(ended, [output / path for path in bundles], start, as_json=as_json)
@@ -85,11 +91,10 @@ def _ended(progress: Progress) -> Progress:
         state = (
             "it is built, but not yet tuned" if done == count else f"{done:,} of its {count:,} entries have"
         )
-        raise FarmError(
-            f"batch {progress.batch} has not ended: {state}",
-            details=progress.waiting,
-            hint=f"`farm wait {progress.batch}` sees it through",
-        )
+        hint = f"`farm wait {progress.batch}` sees it through"
+        if progress.state == "interrupted":
+            hint = f"it was interrupted: {hint}, on its own machine and without FARM_URL"
+        raise FarmError(f"batch {progress.batch} has not ended: {state}", details=progress.waiting, hint=hint)
     return progress
 
 

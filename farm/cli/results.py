@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from farm.cli.output import counted, show, show_error, show_json, writing
 from farm.cli.tuning import show_tuning
 from farm.client.submission import Compiled
 from farm.errors import FarmError
-from farm.protocol.messages import Progress, Report
+from farm.protocol.messages import Counts, Progress, Report
 from farm.runtime.keys import ArtifactKey
 
 _BUNDLES_LISTED = 10
@@ -32,9 +33,9 @@ class Ended(NamedTuple):
 
 def conclude(ended: Ended, bundles: Sequence[Path] | None, start: float, *, as_json: bool) -> int:
     """Write each variant's bundle if there are paths for them, print the summary, and give the exit code."""
-    results = []
-    for n, each in enumerate(ended.compiled):
-        results += _results(each, ended.artifacts, bundles[n] if bundles else None)
+    results, shown = [], set[str]()
+    for each, path in zip_longest(ended.compiled, bundles or ()):
+        results += _results(each, ended.artifacts, path, shown)
     batch, state, counts = ended.progress.batch, ended.progress.state, ended.report.counts
     graphs, seconds = sum(not each.variant.error for each in ended.compiled), time.perf_counter() - start
     if as_json:
@@ -49,9 +50,9 @@ def conclude(ended: Ended, bundles: Sequence[Path] | None, start: float, *, as_j
 
 
 def _results(
-    compiled: Compiled, artifacts: Mapping[ArtifactKey, bytes], path: Path | None
+    compiled: Compiled, artifacts: Mapping[ArtifactKey, bytes], path: Path | None, shown: set[str]
 ) -> list[dict[str, Any]]:
-    """Write the bundle, print the errors, and describe each target's result."""
+    """Write the bundle, print the errors that are not yet `shown`, and describe each target's result."""
     errors = {target: compiled.error(target) for target in compiled.outcomes}
     if any(errors.values()):
         path = None
@@ -62,8 +63,10 @@ def _results(
                 bundle.write(path)
         except FarmError as error:
             errors, path = dict.fromkeys(errors, error), None
-    for distinct in {str(error): error for error in errors.values() if error}.values():
-        show_error(distinct)
+    for fault in filter(None, errors.values()):
+        if str(fault) not in shown:
+            show_error(fault)
+            shown.add(str(fault))
     return [
         {
             "input": compiled.variant.path,
@@ -78,18 +81,23 @@ def _results(
     ]
 
 
+def kernels_line(counts: Counts, state: str) -> str:
+    rest = "not built" if state == "cancelled" else "failed"
+    line = f"{counts.built:,} built, {counts.cached:,} cached, {counts.failed:,} {rest}"
+    return f"{counted(counts.kernels, 'kernel')}: {line}"
+
+
 def _show_summary(ended: Ended, results: Sequence[dict[str, Any]]) -> None:
     counts, cancelled = ended.report.counts, ended.progress.state == "cancelled"
-    rest = "not built" if cancelled else "failed"
-    line = f"{counts.built:,} built, {counts.cached:,} cached, {counts.failed:,} {rest}"
-    show(f"{counted(counts.kernels, 'kernel')}: {line}")
+    show(kernels_line(counts, ended.progress.state))
     if ended.verify:
         show(f"{counts.built + counts.cached - counts.unverified:,} passed verification")
     if counts.unverified:
         each = ", ".join(f"{n:,} for {target}" for target, n in counts.unverified_by_target.items())
         show(
             f"unverified: {each}"
-            + ", which no worker runs or no sampled input suits" * (ended.verify and not counts.failed)
+            + "; no worker runs them, they are too large, or no sampled input suits them"
+            * (ended.verify and not counts.failed)
         )
     show_tuning(ended.report.tuning, asked=ended.tune)
     bundles = list(dict.fromkeys(result["bundle"] for result in results if result["bundle"]))

@@ -116,7 +116,9 @@ def _member(stream: BinaryIO, name: str) -> Array:
         members = {x.removesuffix(".npy"): x for x in archive.namelist()}
         if name not in members and len(members) != 1:
             raise FarmError(
-                f'it has no array "{name}"', source=stream.name, details=[f"it has: {', '.join(members)}"]
+                f'it has no array "{name}"',
+                source=stream.name,
+                details=[f"it has: {', '.join(members) or 'none'}"],
             )
         with archive.open(members.get(name) or archive.namelist()[0]) as member:
             array: Array = np.lib.format.read_array(member)
@@ -126,7 +128,7 @@ def _member(stream: BinaryIO, name: str) -> Array:
 def _write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
     if path.suffix == ".npy":
         with writing(path):
-            np.save(path, *arrays.values())
+            np.save(path, next(iter(arrays.values())))
         return
     # Not `np.savez`, which takes names as keywords and so cannot store an output called "file".
     with writing(path), zipfile.ZipFile(path, "w") as archive:

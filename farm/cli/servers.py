@@ -74,8 +74,9 @@ def serve(
     from farm.client.embedded import drive_served_batches
     from farm.home import home
     from farm.service.server import serve
+    from farm.service.slots import CONNECTIONS
 
-    with open_database() as database:
+    with open_database(CONNECTIONS) as database:
         if not os.environ.get("FARM_DATABASE_URL"):
             drive_served_batches(home())
         serve(database, host, port)
@@ -150,7 +151,7 @@ def _farm_urls() -> tuple[str, str]:
 
 
 @contextmanager
-def _unchecked_database() -> Iterator[Database]:
+def _unchecked_database(connections: int = 10) -> Iterator[Database]:
     from farm.home import home
     from farm.models.storage.database import Database, DatabaseUnavailable
 
@@ -161,14 +162,14 @@ def _unchecked_database() -> Iterator[Database]:
             "FARM_DATABASE_URL is not set: this uses FARM_HOME's own database, not the farm at FARM_URL"
         )
     try:
-        with closing(Database.from_url(url) if url else Database.in_folder(home())) as database:
+        with closing(Database.from_url(url, connections) if url else Database.in_folder(home())) as database:
             yield database
     except DatabaseUnavailable as error:
         raise OutOfReach(**error.fields()) from None
 
 
 @contextmanager
-def open_database() -> Iterator[Database]:
-    with _unchecked_database() as database:
+def open_database(connections: int = 10) -> Iterator[Database]:
+    with _unchecked_database(connections) as database:
         database.check()
         yield database

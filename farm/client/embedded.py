@@ -11,8 +11,9 @@ import os
 import sys
 import threading
 import time
+from collections import Counter
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 
@@ -33,9 +34,11 @@ from farm.runtime.cuda import usable_targets
 from farm.runtime.keys import ArtifactKey
 from farm.runtime.targets import runnable_targets, runnable_variants, target_named
 from farm.runtime.threads import usable_cpus
-from farm.scheduler import batches, listings, manifests
-from farm.scheduler.resolve import look_up
+from farm.scheduler import accounts, batches, listings, manifests
+from farm.scheduler.resolve import look_up, stamp
+from farm.scheduler.retries import while_live
 from farm.workers import fingerprints, jobs, local
+from farm.workers.confinement import Unwanted, confining
 
 _JOBS_PER_PROCESS = 24  # about the kernels of a model that could be built while a process starts
 _SERVED_POLL_SECONDS = 0.1
@@ -47,6 +50,7 @@ class EmbeddedFarm:
     def __init__(self, home: Path, *, unattended: bool = False) -> None:
         """An `unattended` farm leaves every job to other processes, so that no job can crash it."""
         self._home, self._unattended = home, unattended
+        self._entries_served = Counter[str]()  # by owner, since the queue was last empty
         self._resources = ExitStack()
         self._database = self._resources.enter_context(closing(Database.in_folder(home)))
 
@@ -84,27 +88,33 @@ class EmbeddedFarm:
                     watched = now
         return self._progress(batch)[0]
 
-    def drive_smallest_served(self) -> None:
-        """Drive the smallest batch that came over HTTP, until it ends or a smaller one arrives."""
-        if batch := self._smallest_served():
-            with closing(local.ProcessPool(self._home, batch)) as pool:
-                for _ in self._rounds(batch, pool):
-                    if self._smallest_served() != batch:
-                        pool.drain()
-                        break
-            self._stay_within(limits.size_limit())
+    def drive_next_served(self) -> None:
+        """Drive the next batch that came over HTTP, until it ends or another's turn comes."""
+        with suppress(Unwritable):  # so that the pages show a killed command's batch as interrupted
+            local.recover_if_any_died(self._database, self._home)
+        if not (row := self._next_served()):
+            self._entries_served.clear()
+            return
+        with closing(local.ProcessPool(self._home, row.id)) as pool:
+            for _ in self._rounds(row.id, pool):
+                if (self._next_served() or row).id != row.id:
+                    pool.drain()
+                    break
+            else:
+                self._entries_served[row.owner] += row.entries
+        self._stay_within(limits.size_limit())
 
     def _rounds(self, batch: str, pool: local.ProcessPool) -> Iterator[None]:
         """Drive a batch to its end, yielding to the caller before each piece of work."""
         verifiable = self._verifiable(batch)
-        advance = partial(batches.advance, self._database, batch, verifiable, served=local.tune_queues())
+        advance = partial(self._advance, batch, verifiable, local.tune_queues())
         pause, before = 0.0, None
         while True:
             local.recover(self._database, self._home)
             row = self._adopt(batch)
             if row != before:  # others are moving it on, so look again soon
                 pause, before = 0, row
-            can_help = batches.stamp(row) == fingerprints.current()
+            can_help = stamp(row) == fingerprints.current()
             while True:  # only when there is nothing to do can another's death be holding us up
                 if row.finished_at or (can_help and advance()):
                     return
@@ -117,6 +127,14 @@ class EmbeddedFarm:
                 pause = 0
             pause = local.longer(pause)
             time.sleep(pause)
+
+    def _advance(self, batch: str, verifiable: Collection[str], served: Collection[str]) -> bool:
+        with (
+            suppress(Unwanted),
+            confining(while_live(self._database, batch)) if self._unattended else nullcontext(),
+        ):
+            return batches.advance(self._database, batch, verifiable, served=served)
+        return True  # it was cancelled
 
     def _verifiable(self, batch: str) -> list[str]:
         """The targets that this machine can verify.
@@ -134,7 +152,7 @@ class EmbeddedFarm:
         with self._database.writing() as db:
             drivers.adopt(db, batch, worker)
             row = rows.read(db, batch)
-            if row.driver == worker and batches.stamp(row) != fingerprints.current():
+            if row.driver == worker and stamp(row) != fingerprints.current():
                 rows.restamp(db, row, fingerprints.current()._asdict())
         return row
 
@@ -151,8 +169,8 @@ class EmbeddedFarm:
             return True
         return False
 
-    def _smallest_served(self) -> str | None:
-        """The smallest unfinished batch that came over HTTP.
+    def _next_served(self) -> rows.Record | None:
+        """Of the unfinished batches that came over HTTP, the one that leaves its owner least served.
 
         All are adopted, so that none seems abandoned.
         """
@@ -161,7 +179,9 @@ class EmbeddedFarm:
         for row in served:
             if row.driver != self._worker.id:
                 self._adopt(row.id)
-        return min(served, key=rows.is_tuning).id if served else None
+        return min(
+            served, key=lambda x: (rows.is_tuning(x), self._entries_served[x.owner] + x.entries), default=None
+        )
 
     def cancel(self, batch: str) -> Progress:
         batches.cancel(self._database, batch)
@@ -184,7 +204,7 @@ class EmbeddedFarm:
         return manifests.read(self._database, batch)
 
     def report(self, batch: str) -> Report:
-        return batches.report(self._database, batch, cpu_variants=True)
+        return accounts.report(self._database, batch, cpu_variants=True)
 
     def resolve(self, request: Request) -> Report:
         return look_up(self._database, fingerprints.current(), request)
@@ -222,7 +242,7 @@ def drive_served_batches(home: Path) -> None:
         while True:
             try:
                 with contained():
-                    farm.drive_smallest_served()
+                    farm.drive_next_served()
                 time.sleep(_SERVED_POLL_SECONDS)
             except FarmError as error:
                 _log.warning("%s", error)

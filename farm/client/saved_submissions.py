@@ -112,7 +112,19 @@ def as_submitted(manifest: Manifest, report: Report) -> list[Compiled]:
         key = entry.name, entry.graph, *entry.dims.items()
         _, outcomes = found.setdefault(key, (Variant(Path(entry.name), entry.dims), {}))
         outcomes[entry.target] = outcome
-    return [Compiled(variant, outcomes, manifest.host, report.abi) for variant, outcomes in found.values()]
+    read = [Compiled(variant, outcomes, manifest.host, report.abi) for variant, outcomes in found.values()]
+    return read + unread(manifest, report)
+
+
+def unread(manifest: Manifest, report: Report) -> list[Compiled]:
+    """The failures of the inputs that the submitter could not read."""
+    targets = dict.fromkeys(entry.target for entry in manifest.entries) or [manifest.host]
+    failures = []
+    for x in manifest.unread:
+        error = FarmError(x.message, source=x.name, place=x.place, details=x.details, hint=x.hint)
+        outcomes = dict.fromkeys(targets, Outcome([], error=error.fields()))
+        failures.append(Compiled(Variant(Path(x.name), {}, error), outcomes, manifest.host, report.abi))
+    return failures
 
 
 def _path(batch: str) -> Path:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import os
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,8 +13,19 @@ from dataclasses import dataclass
 import msgspec
 
 from farm.client.inputs import Variant
-from farm.errors import FarmError, contained, located
-from farm.protocol.messages import Entry, Farm, Listing, Outcome, Progress, Report, Request, Watch
+from farm.errors import FarmError, contained, located, printable
+from farm.protocol.messages import (
+    MAX_DETAILS,
+    Entry,
+    Farm,
+    Listing,
+    Outcome,
+    Progress,
+    Report,
+    Request,
+    Unread,
+    Watch,
+)
 from farm.runtime.abi import CONVENTION
 from farm.runtime.bundle import Bundle, Code
 from farm.runtime.keys import RUNNER, ArtifactKey, needed_artifacts, variant_artifacts
@@ -21,6 +33,8 @@ from farm.runtime.plan import Plan, Routine
 from farm.runtime.program import initialise
 from farm.runtime.targets import cpu_model, runnable_targets, target_named
 
+_NUMBERS = re.compile(r"(?:-?\d[\d.e+-]{0,24},?\s+){8,}-?\d[\d.e+-]*")
+_ERROR_CHARACTERS = 2000
 _SHOW_SECONDS = 0.2
 _QUIET_SECONDS = 4  # before we say why a batch is not moving
 _LOST = FarmError("one of its artifacts is damaged or has left the cache", hint="submit it again")
@@ -108,10 +122,28 @@ def submit(
     """Start building whatever is missing, and give the batch's id. `cpu` defaults to this machine's model."""
     batch = os.urandom(6).hex()
     request = msgspec.structs.replace(
-        request_for(variants, targets, cpu), verify=verify, tune_seconds=tune_seconds
+        request_for(variants, targets, cpu),
+        verify=verify,
+        tune_seconds=tune_seconds,
+        unread=[_unread(x, x.error) for x in variants if x.error],
     )
     farm.submit(batch, request, detached=detached)
     return batch
+
+
+def _name(variant: Variant) -> str:
+    return os.fsencode(variant.path or "(in memory)").decode(errors="replace")
+
+
+def _unread(variant: Variant, error: FarmError) -> Unread:
+    """A library's text is cut off, and so is any list of numbers longer than a shape: they may be weights."""
+
+    def sent(text: str) -> str:
+        return printable(_NUMBERS.sub("...", text[: 2 * _ERROR_CHARACTERS]))[:_ERROR_CHARACTERS]
+
+    message = re.sub(r"(?s)(internal error: \w+).*", r"\1", error.message)
+    place, hint = (x and sent(x) for x in (error.place, error.hint))
+    return Unread(_name(variant), sent(message), place, list(map(sent, error.details[:MAX_DETAILS])), hint)
 
 
 def wait(
@@ -165,7 +197,7 @@ def request_for(variants: Sequence[Variant], targets: Sequence[str], cpu: str | 
     graphs: dict[bytes, int] = {}
     entries = [
         Entry(
-            name=os.fsencode(variant.path or "(in memory)").decode(errors="replace"),
+            name=_name(variant),
             graph=graphs.setdefault(variant.document, len(graphs)),
             one_scope=variant.one_scope,
             target=target,

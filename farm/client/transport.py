@@ -34,11 +34,18 @@ Message = TypeVar("Message")
 # Seconds to go on trying a farm that has never answered, one that has only said that it is
 # unavailable, and one that has served us and may be restarting.
 _PATIENCE_UNSEEN, _PATIENCE_SEEN, _PATIENCE_SERVED = 1.0, 15.0, 120.0
+_PATIENCE_BUSY = 3600.0
 _CONNECT_SECONDS = 4.0
 _FIRST_REPLY_SECONDS, _REPLY_SECONDS = 10.0, 120.0
 _CHECKED_BYTES_PER_SECOND = 100_000  # the slowest that a busy service decodes a request
 _PASSING = (HTTPStatus.BAD_GATEWAY, HTTPStatus.SERVICE_UNAVAILABLE, HTTPStatus.GATEWAY_TIMEOUT)
 _log = logging.getLogger(__name__)
+
+
+class _Busy(FarmError):
+    """The farm has asked for the request again, after so many seconds."""
+
+    seconds = 0
 
 
 class Transport:
@@ -76,10 +83,18 @@ class Transport:
     ) -> Message:
         """`held` is how long the farm is asked to hold its reply back. No retry starts after `deadline`."""
         body = b"" if message is None else msgspec.json.encode(message)
-        failing_since, pause, has_warned = math.inf, 0.1, False
+        started, failing_since, pause, has_warned = time.monotonic(), math.inf, 0.1, False
         while True:
             try:
                 return self._read(self._send(method, path, body, held), returns)
+            except _Busy as error:
+                failing_since, self._patience = math.inf, _PATIENCE_SERVED
+                if time.monotonic() + error.seconds >= min(started + _PATIENCE_BUSY, deadline):
+                    raise OutOfReach(**error.fields()) from None
+                if not has_warned:
+                    _log.warning("%s: %s; waiting", self._name, error.message)
+                    has_warned = True
+                pause = error.seconds * 2
             except OutOfReach as error:
                 now = time.monotonic()
                 failing_since = min(failing_since, now)
@@ -99,6 +114,10 @@ class Transport:
                 method, path, content=body, timeout=httpx.Timeout(seconds, connect=_CONNECT_SECONDS)
             )
         except httpx.RequestError as error:
+            if isinstance(error, httpx.ReadTimeout) and self._patience != _PATIENCE_SERVED:
+                with suppress(httpx.RequestError):  # a farm that is well, but slow, is given longer
+                    if self._client.get("/ready", timeout=_PATIENCE_UNSEEN).is_success:
+                        self._patience = _PATIENCE_SERVED
             if "CERTIFICATE_VERIFY_FAILED" in str(error):
                 hint = "add its authority to the system's certificates, or name its file in SSL_CERT_FILE"
                 problem = f"the farm's certificate is not trusted: {error}"
@@ -121,6 +140,9 @@ class Transport:
             failure = msgspec.json.decode(response.content, type=Failure)
         except (msgspec.MsgspecError, UnicodeDecodeError) as problem:
             raise FarmError(f"the farm's reply is malformed: {problem}", source=self._name) from None
+        if re.fullmatch("[0-9]{1,4}", seconds := response.headers.get("Retry-After", "")):
+            (busy := _Busy(failure.message, source=self._name)).seconds = int(seconds)
+            raise busy
         if response.status_code in _PASSING:
             self._patience = max(self._patience, _PATIENCE_SEEN)
             raise OutOfReach(failure.message, source=self._name)

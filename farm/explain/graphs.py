@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from farm.errors import FarmError, contained, located
@@ -23,6 +24,7 @@ from farm.protocol.explanations import Explanation, Scope, Unexplainable
 from farm.protocol.messages import Entry, Request
 from farm.runtime.keys import ArtifactKey, runners, variant_keys
 from farm.runtime.plan import Buffer, Space
+from farm.workers.confinement import checkpoint, confined
 from farm.workers.generate import generate
 
 _PREPARED = "it depends only on weights, and the plan keeps it"
@@ -59,6 +61,7 @@ def _compared(
         families[summarise(candidate.document).family].append(candidate)
     findings = []
     for key, kernel in split.kernels.items():
+        checkpoint()
         finding = find(db, compiler, request.cpu, *key)
         if others:
             findings.append(comparer.in_graph(families, finding, kernel.document, kernel.operands))
@@ -73,7 +76,13 @@ def _compared(
 def _split(request: Request, entry: Entry) -> _Split:
     try:
         with located(source=entry.name), contained():
-            return _planned(bytes(request.graphs[entry.graph]), entry, request)
+            return confined(
+                "planning it",
+                _planned,
+                bytes(request.graphs[entry.graph]),
+                entry,
+                replace(request, graphs=[]),
+            )
     except FarmError as error:
         raise Unexplainable(**error.fields()) from None
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from sqlalchemy import Connection
 
+from farm.errors import FarmError
 from farm.explain.findings import find, read_builds
 from farm.explain.formula import formula
 from farm.explain.nearest import Candidate, Comparer
@@ -14,6 +15,7 @@ from farm.models.storage.database import Database
 from farm.protocol.explanations import Finding, KernelDetails, Unexplainable, View
 from farm.protocol.messages import ANY_CPU
 from farm.runtime.targets import BUILDABLE
+from farm.workers.confinement import confined
 
 _MATCHES_SHOWN = 5
 
@@ -67,6 +69,8 @@ def _text(document: bytes, view: View, finding: Finding) -> str:
         if baseline := BUILDABLE[finding.target].baseline:
             hint = f"only integer products have variants; any other kernel runs its code for {baseline}"
         raise Unexplainable(problem, hint=hint)
-    return render(
-        document, view, BUILDABLE[finding.target], finding.served.schedule if finding.served else ""
-    )
+    schedule = finding.served.schedule if finding.served else ""
+    try:
+        return confined("compiling it", render, document, view, BUILDABLE[finding.target], schedule)
+    except FarmError as error:
+        raise Unexplainable(**error.fields()) from None

@@ -10,8 +10,8 @@ from contextlib import contextmanager
 @contextmanager
 def uncollected() -> Iterator[None]:
     """Pause the garbage collector. Nodes form no cycles, and on 100,000 it takes a quarter of the time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+    if was_enabled := gc.isenabled():  # or it would undo another thread's `enable`, for good
+        gc.disable()
     try:
         yield
     finally:

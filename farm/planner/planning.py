@@ -9,6 +9,7 @@ from farm.errors import FarmError
 from farm.ir import Graph, Node, Pattern, Symbol
 from farm.ir.collector import uncollected
 from farm.ir.dims import as_multiple, symbols_of
+from farm.ir.document import decode
 from farm.ops.simplify import simplify
 from farm.planner.rewrites import rewrite
 from farm.planner.routines import Launched, Writer
@@ -61,6 +62,10 @@ def plan_graph(
         main=writer.routine(),
     )
     return plan, scopes
+
+
+def plan_document(document: bytes, one_scope: bool) -> tuple[Plan, dict[str, bytes]]:
+    return plan_graph(*decode(document), one_scope=one_scope)
 
 
 def _step_symbols(graph: Graph, given: Collection[Symbol]) -> tuple[Symbol, ...]:

@@ -13,6 +13,7 @@ from farm.runtime.keys import RUNNER, ArtifactKey
 from farm.runtime.plan import Plan
 
 MAX_KEYS = 10_000  # in one lookup
+MAX_DETAILS = 20  # lines of an error that a client sends
 MAX_TUNE_SECONDS = 86_400
 ANY_CPU = "any"  # a CPU model that nothing is tuned for
 WORD_PATTERN = "^[0-9A-Za-z_-]{1,64}$"  # a batch's id, a target, a CPU model or a fingerprint
@@ -36,6 +37,16 @@ class Entry(msgspec.Struct, frozen=True):
     dims: dict[Name, int | tuple[int, int]] = {}  # the sizes and ranges that the input was read with
 
 
+class Unread(msgspec.Struct, frozen=True):
+    """An input that the client could not read, and the parts of its error."""
+
+    name: Name
+    message: Name
+    place: Name | None = None
+    details: Annotated[list[Name], msgspec.Meta(max_length=MAX_DETAILS)] = []
+    hint: Name | None = None
+
+
 class Request(msgspec.Struct, frozen=True):
     """Graph documents, which hold no weights. `host` is the target that the client runs init plans on."""
 
@@ -46,6 +57,7 @@ class Request(msgspec.Struct, frozen=True):
     cpu: Word = ANY_CPU  # the model whose tuned schedules to use
     tune_seconds: Annotated[float, msgspec.Meta(ge=0, le=MAX_TUNE_SECONDS)] = 0
     cpu_variants: bool = False  # also each target's variants, of the kernels that gain from them
+    unread: list[Unread] = []  # each counts as an entry that has failed
 
 
 class Submitted(msgspec.Struct, frozen=True):
@@ -67,6 +79,7 @@ class Manifest(msgspec.Struct, frozen=True):
     cpu: str
     tune_seconds: float
     cpu_variants: bool = False
+    unread: list[Unread] = []
 
 
 class Key(NamedTuple):
@@ -162,6 +175,9 @@ class Progress(msgspec.Struct, frozen=True):
     jobs_left: int
     errors: list[dict[str, Any]] = []
     waiting: list[str] = []  # why it cannot go on, if it cannot
+    inputs: int | None = None  # the entries' distinct names
+    failed_inputs: int | None = None
+    counts: Counts | None = None  # once it has ended
 
     @property
     def has_ended(self) -> bool:

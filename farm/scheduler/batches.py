@@ -6,36 +6,35 @@ asks for the difference. So it can be stopped at any point, and any number may r
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Literal
 
 import msgspec
-from msgspec.structs import replace
 from sqlalchemy import Connection
 
-from farm.cache import warming
-from farm.errors import FarmError, located
+from farm.errors import FarmError
 from farm.models import cache
 from farm.models.queue import batches, jobs, workers
 from farm.models.queue.jobs import Job
-from farm.models.reports import statistics
 from farm.models.storage.database import Database
 from farm.models.storage.sql import advisory_lock, notify
-from farm.protocol.messages import Manifest, Progress, Report, Request
-from farm.runtime import abi
+from farm.protocol.messages import Counts, Manifest, Progress, Request, Unread
 from farm.runtime.keys import ArtifactKey
+from farm.runtime.targets import BUILDABLE
 from farm.scheduler import tuning
+from farm.scheduler.accounts import settle
 from farm.scheduler.listings import Choice
 from farm.scheduler.manifests import unpack
 from farm.scheduler.missing_documents import MissingDocuments, find_missing_documents
-from farm.scheduler.resolve import Resolution, Resolver, Wanted, blame, wanted_by
+from farm.scheduler.resolve import Resolution, Resolver, Wanted, blame, stamp, wanted_by
 from farm.workers.fingerprints import Fingerprints
 
 # Entries of one batch that are in flight at once. It bounds the cost of an `advance`, and the
 # number of jobs that a huge batch can put ahead of a small one.
 WINDOW = 256
+PLANNING_SECONDS = 5.0  # after which an `advance` gives its thread to the next batch
 _LISTED = 20
+_UNTAKEN_SECONDS = 30
 
 
 def create(
@@ -57,18 +56,29 @@ def create(
         "tune_seconds": request.tune_seconds,
     }
     entries = [msgspec.structs.asdict(entry) for entry in manifest.entries]
+    unread = [{"name": x.name, "dims": {}, "error": _error_of(x)} for x in request.unread]
     with database.writing() as db:
-        if batches.create(db, row | fingerprints._asdict(), entries):
+        if batches.create(db, row | fingerprints._asdict(), entries, unread):
             cache.add_graphs(db, documents)
             notify(db)
     return manifest
 
 
+def _error_of(x: Unread) -> dict[str, object]:
+    return FarmError(x.message, place=x.place, details=x.details, hint=x.hint).fields()
+
+
 def cancel(database: Database, batch: str) -> None:
-    """Cancel a batch. Its jobs go on only if they are running already, or another batch needs them."""
+    """Cancel a batch. Its jobs go on only if another batch needs them."""
     with database.writing() as db:
-        batches.read(db, batch)
         batches.cancel(db, batch)
+        row = batches.read(db, batch)
+    settle(database, row)
+
+
+def has_ended(database: Database, batch: str) -> bool:
+    with database.reading() as db:
+        return batches.read(db, batch).finished_at is not None
 
 
 def release(database: Database, batch: str) -> None:
@@ -81,12 +91,6 @@ def owner(database: Database, batch: str) -> str | None:
     with database.reading() as db:
         name: str | None = batches.read(db, batch).owner
     return name
-
-
-def pending_entries(database: Database) -> int:
-    """The number of unfinished entries in all the live batches."""
-    with database.reading() as db:
-        return batches.count_pending(db)
 
 
 def advance(
@@ -107,12 +111,43 @@ def advance(
         return True
     cpu = batches.cpu_of(row)
     if batches.is_tuning(row):
-        return tuning.advance(database, row, Resolver(stamp(row), row.host, cpu), served)
-    if row.entries and not ready:
+        if has_finished := tuning.advance(database, row, Resolver(stamp(row), row.host, cpu), served):
+            settle(database, row)
+        return has_finished
+    if row.ok + row.failed < row.entries and not ready:
         return False
     resolver = Resolver(stamp(row), row.host, cpu, verifiable, verify=row.verify)
     resolutions = _resolve_with_plans(database, resolver, row.planner, wanted_by(ready))
-    found = {entry.position: resolution for entry, resolution in zip(ready, resolutions, strict=True)}
+    return _record(database, row, ready, resolver, resolutions, window, served)
+
+
+def finish_if_cached(database: Database, batch: str) -> None:
+    """Finish a small batch that needs no work, so that it waits for no scheduler, however busy those are."""
+    with database.reading() as db:
+        row = batches.read(db, batch)
+        if row.finished_at or row.tune_seconds or row.entries > WINDOW:
+            return
+        resolver = Resolver(stamp(row), row.host, batches.cpu_of(row), BUILDABLE, verify=row.verify)
+        ready = batches.ready_entries(db, batch, WINDOW)
+        resolutions = resolver.resolve(db, wanted_by(ready))
+        if not ready or not all(x.is_complete for x in resolutions):
+            return
+        served = workers.staffing(db)
+    _record(database, row, ready, resolver, resolutions, WINDOW, served)
+
+
+def _record(
+    database: Database,
+    row: batches.Record,
+    ready: Sequence[batches.Record],
+    resolver: Resolver,
+    resolutions: Sequence[Resolution],
+    window: int,
+    served: Collection[str],
+) -> bool:
+    """Act on the resolutions of the `ready` entries. Those that are not planned yet stay ready."""
+    pairs = zip(ready, resolutions, strict=True)
+    found = {entry.position: x for entry, x in pairs if x.plan or x.missing or x.error}
     used = _artifacts_in_use(resolutions)
     with database.reading() as db:
         damaged = _damaged_artifacts(db, row, used, resolver.choice)
@@ -127,7 +162,10 @@ def advance(
         # An entry that is left out here is resolved again by the next call.
         found = {n: x for n, x in found.items() if unusable.isdisjoint(x.artifacts) and n not in lost.entries}
         failed = _queue_jobs(db, row, found, resolver.choice, served)
-        return _finish_entries(db, row, found, failed, resolver.choice, window)
+        has_finished = _finish_entries(db, row, found, failed, window)
+    if has_finished:
+        settle(database, row, (resolver, resolutions) if len(found) == row.entries else None)
+    return has_finished
 
 
 def _artifacts_in_use(resolutions: Sequence[Resolution]) -> set[ArtifactKey]:
@@ -176,7 +214,6 @@ def _finish_entries(
     batch: batches.Record,
     found: Mapping[int, Resolution],
     failed: Mapping[Job, FarmError],
-    choice: Choice,
     window: int,
 ) -> bool:
     """Finish the entries that have no job left to wait for, and return whether the batch has finished."""
@@ -184,20 +221,7 @@ def _finish_entries(
     ended = {position: x for position, x in found.items() if x.missing.keys() <= failed.keys()}
     if len(ended) > window // 4 or (ended and batch.tune_seconds):
         notify(db)  # there may be more to do, and no job whose end would wake a scheduler
-    _count_uses(db, batch, ended, choice)
     return batches.finish_entries(db, batch.id, {n: _error(x, failed) for n, x in ended.items()})
-
-
-def _count_uses(
-    db: Connection, batch: batches.Record, ended: Mapping[int, Resolution], choice: Choice
-) -> None:
-    """A kernel is a miss for the entry that had it built, or that goes without it, and otherwise a hit."""
-    uses = [(position, key) for position, resolution in ended.items() for key in resolution.kernels]
-    if uses and not batch.id.startswith(warming.PREFIX):
-        built = jobs.built_first_for(db, batch.id, ended) if batch.jobs else set()
-        usable = {key for key, verdict in choice.verdicts.items() if verdict.passed is not False}
-        hits = Counter(key for position, key in uses if key in usable and (position, key) not in built)
-        statistics.count_uses(db, batch.compiler, hits, misses=len(uses) - hits.total())
 
 
 def _resolve_with_plans(
@@ -209,7 +233,7 @@ def _resolve_with_plans(
         graphs = cache.read_graphs(db, (graph for graph, _ in unplanned))
     if not unplanned:
         return resolutions
-    plans, scopes = resolver.plan(unplanned, graphs)
+    plans, scopes = resolver.plan(unplanned, graphs, PLANNING_SECONDS)
     with database.writing() as db:
         cache.add_graphs(db, scopes)
         cache.add_plans(db, planner, {key: msgspec.json.encode(plan) for key, plan in plans.items()})
@@ -221,28 +245,6 @@ def _error(resolution: Resolution, failed: Mapping[Job, FarmError]) -> FarmError
     # A tuned schedule that cannot be checked only leaves the default in use.
     errors = (blame(failed[job], job, nodes) for job, nodes in resolution.missing.items() if not job.schedule)
     return resolution.error or next(errors, None)
-
-
-def report(database: Database, batch: str, *, cpu_variants: bool = False) -> Report:
-    """A batch's report. It is resolved again, so that no artifact that has since failed is served.
-
-    It has variants only if both the batch and this caller ask for them.
-    """
-    with database.reading() as db:
-        row, entries = batches.read(db, batch), batches.read_entries(db, batch)
-        with located(source=f"batch {batch}"):
-            abi.CONVENTION.reader(row.abi)
-        model, has_variants = batches.cpu_of(row)
-        resolver = Resolver(stamp(row), row.host, batches.Cpu(model, has_variants and cpu_variants))
-        resolutions = resolver.resolve(db, wanted_by(entries))
-        built = jobs.built_for(db, batch)
-        searches = jobs.count_searches(db, batch) if row.tune_seconds else 0
-    for entry, resolution in zip(entries, resolutions, strict=True):
-        if entry.error:
-            resolution.error = FarmError(**entry.error)
-    found = resolver.report(resolutions, built)
-    tuned = replace(found.tuning, searches=searches, untuned=row.untuned or [])
-    return replace(found, tuning=tuned, abi=row.abi)
 
 
 def status(database: Database, batch: str | None) -> list[Progress]:
@@ -264,6 +266,9 @@ def status(database: Database, batch: str | None) -> list[Progress]:
                 jobs_left=row.jobs_left,
                 errors=errors,
                 waiting=obstacles(db, row),
+                inputs=row.inputs,
+                failed_inputs=row.failed_inputs,
+                counts=msgspec.convert(row.counts, Counts | None),
             )
             for row in batches.read_progress(db, batch, _LISTED)
         ]
@@ -292,9 +297,8 @@ def obstacles(db: Connection, batch: batches.Record) -> list[str]:
     reasons = [] if stamp(batch).scheduler_queue in served else ["no scheduler is running"]
     if batch.error:
         reasons.append(f"the scheduler cannot advance it: {batch.error['message']}")
-    unserved = (queue for queue in jobs.awaited_queues(db, batch.id) if queue not in served)
-    return reasons + [f"no worker for this queue: {queue}" for queue in unserved]
-
-
-def stamp(batch: batches.Record) -> Fingerprints:
-    return Fingerprints(batch.planner, batch.expander, batch.compiler)
+    if awaited := jobs.awaited_queues(db, batch.id):
+        reasons += dict.fromkeys(f"the scheduler {trouble}" for trouble in workers.troubles(db))
+    reasons += [f"no worker for this queue: {queue}" for queue in awaited if queue not in served]
+    untaken = jobs.untaken_queues(db, batch.id, _UNTAKEN_SECONDS) if awaited and not reasons else ()
+    return reasons + [f"its idle workers take no job, and may not reach the broker: {x}" for x in untaken]

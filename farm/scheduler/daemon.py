@@ -6,9 +6,12 @@ import logging
 import signal
 import threading
 import time
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import closing
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from functools import partial
 
 from farm.cache import gc
 from farm.cache.limits import size_limit
@@ -22,14 +25,27 @@ from farm.models.storage.sql import advisory_lock
 from farm.planner import planning  # noqa: F401 (loaded now, in case an upgrade replaces the files)
 from farm.runtime.targets import BUILDABLE, TARGETS
 from farm.scheduler import batches
+from farm.scheduler.accounts import settle_overdue
 from farm.scheduler.dispatch import MESSAGES_PER_WORKER, dispatch
+from farm.scheduler.resolve import stamp
 from farm.scheduler.retries import RETRY_SECONDS, to_take, try_advancing
 from farm.workers import fingerprints
 from farm.workers.broker import BrokerUnavailable, Publisher
+from farm.workers.confinement import Unwanted, warm_up
 from farm.workers.fingerprints import Fingerprints
-from farm.workers.jobs import CHUNK, LEASE_SECONDS, heartbeat_seconds, leased, new_name
+from farm.workers.jobs import (
+    CHUNK,
+    LEASE_SECONDS,
+    STUCK_SECONDS,
+    exit_unless_called_again,
+    heartbeat_seconds,
+    leased,
+    new_name,
+)
 
 THREADS = 8  # batches advanced at once, so that one that is slow to plan holds up no other
+_THREADS_FOR_ONE_OWNER = 6
+_SECONDS_TO_LEAVE = 10.0
 _IDLE_SECONDS = 0.5
 _SLICE_SECONDS = 0.2  # how long a round waits for the batches that it begins to advance
 _RECOVERY_SECONDS = 1.0
@@ -41,14 +57,21 @@ log = logging.getLogger(__name__)
 def run_scheduler(database_url: str, broker_url: str) -> None:
     """Run a scheduler until SIGTERM or SIGINT."""
     stop = threading.Event()
+
+    def leave(*_: object) -> None:
+        stop.set()
+        exit_unless_called_again(_SECONDS_TO_LEAVE)
+
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: stop.set())
-    database = Database.from_url(database_url, connections=THREADS + 4)
+        signal.signal(number, leave)
+    database = Database.from_url(database_url, connections=THREADS + 5)
     threading.Thread(target=_keep_collecting, args=(database, size_limit(), stop), daemon=True).start()
-    with closing(database), closing(_Scheduler(database, broker_url)) as scheduler:
+    threading.Thread(target=_keep_unblocking, args=(database, stop), daemon=True).start()
+    with closing(database), closing(_Scheduler(database, broker_url, stop)) as scheduler:
+        threading.Thread(target=warm_up, daemon=True).start()
         while not stop.is_set():
             try:
-                scheduler.serve(stop)
+                scheduler.serve()
             except DatabaseUnavailable as error:
                 log.warning("%s; trying again", error)
                 time.sleep(RETRY_SECONDS)
@@ -58,6 +81,7 @@ def _keep_collecting(database: Database, limit: int, stop: threading.Event) -> N
     while not stop.wait(COLLECT_SECONDS):
         try:
             with contained():
+                settle_overdue(database)
                 gc.fold_counters(database)
                 if collected := gc.enforce(database, limit):
                     log.info("the cache has gone from %d bytes to %d", collected.before, collected.after)
@@ -65,8 +89,16 @@ def _keep_collecting(database: Database, limit: int, stop: threading.Event) -> N
             log.warning("the cache could not be trimmed: %s", error)
 
 
-def is_stranded(stamp: Fingerprints, ours: Fingerprints, served: Collection[str]) -> bool:
-    """Whether a batch should restart under our fingerprints, because nobody serves its own (`stamp`).
+def _keep_unblocking(database: Database, stop: threading.Event) -> None:
+    """On a thread of its own, as any other may be waiting for a frozen process's locks."""
+    while not stop.wait(2 * _RECOVERY_SECONDS):
+        with suppress(FarmError):
+            if database.end_stalled_writers():
+                log.warning("a silent process's transaction was ended")
+
+
+def is_stranded(its: Fingerprints, ours: Fingerprints, served: Collection[str]) -> bool:
+    """Whether a batch should restart under our fingerprints, because nobody serves its own.
 
     The test is asymmetric, so two schedulers never take a batch back and forth.
     """
@@ -74,27 +106,46 @@ def is_stranded(stamp: Fingerprints, ours: Fingerprints, served: Collection[str]
     def has_workers(fingerprints: Fingerprints) -> bool:
         return all(queue in served for queue in fingerprints.queues([Kind.GENERATE, Kind.BUILD]))
 
-    if stamp == ours:
+    if its == ours:
         return False
-    return stamp.scheduler_queue not in served or (has_workers(ours) and not has_workers(stamp))
+    return its.scheduler_queue not in served or (has_workers(ours) and not has_workers(its))
+
+
+@dataclass
+class _Advance:
+    """One batch's turn on a thread."""
+
+    owner: str | None
+    progressed_at: float
+    future: Future[None] = field(init=False)
 
 
 class _Scheduler:
-    def __init__(self, database: Database, broker_url: str) -> None:
-        self._database = database
+    def __init__(self, database: Database, broker_url: str, stop: threading.Event) -> None:
+        self._database, self._stop = database, stop
         self._publisher = Publisher(broker_url)
         self._fingerprints = fingerprints.current()
         self._member = Worker(new_name(), [self._fingerprints.scheduler_queue])
         self._threads = ThreadPoolExecutor(THREADS)
-        self._advancing: dict[str, Future[None]] = {}
+        self._advancing: dict[str, _Advance] = {}
+        self._trouble: str | None = None
         self._last_served: dict[str, float] = {}  # by queue, for a lease: its worker may be restarting
         self._next_recovery = self._next_dispatch = 0.0
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
 
-    def serve(self, stop: threading.Event) -> None:
-        """Schedule until `stop` is set or the database becomes unreachable."""
+    def _watch(self) -> None:
+        """End this process if it, or any of its threads, stops making progress. Its lease then runs out."""
+        self._advancing = {batch: x for batch, x in self._advancing.items() if not x.future.done()}
+        now = time.monotonic()
+        oldest = min((x.progressed_at for x in self._advancing.values()), default=now)
+        if not self._stop.is_set():
+            exit_unless_called_again(oldest + STUCK_SECONDS - now)
+
+    def serve(self) -> None:
+        """Schedule until told to stop, or the database becomes unreachable."""
+        self._watch()
         self._database.check()
         with self._database.writing() as db:
             # No lease could be renewed during a database outage, so give live workers time to renew.
@@ -105,7 +156,8 @@ class _Scheduler:
         self._last_served |= dict.fromkeys(verifying, time.monotonic())
         with leased(self._database, self._member), self._database.listening() as wait_for_news:
             log.info("serving %s", self._fingerprints.scheduler_queue, extra={"worker": self._member.id})
-            while not stop.is_set():
+            self._trouble = None  # it went with the last lease
+            while not self._stop.is_set():
                 wait_for_news(self._round())
 
     def _round(self) -> float:
@@ -119,16 +171,24 @@ class _Scheduler:
             self._recover(live, staffing)
             self._next_recovery = time.monotonic() + _RECOVERY_SECONDS
 
-        ours = [batch for batch in live if batches.stamp(batch) == self._fingerprints]
+        ours = [batch for batch in live if stamp(batch) == self._fingerprints]
         taken = self._take(to_take(ours, self._member.id))
         # A batch that is still being advanced misses this round's news, and so needs another round.
-        slow = self._advancing = {batch: x for batch, x in self._advancing.items() if not x.done()}
+        self._watch()
+        slow = bool(self._advancing)
         if not taken and all(batch.scheduler != self._member.id for batch in ours):
             return _IDLE_SECONDS
-        late = wait(self._begin_advancing(staffing), _SLICE_SECONDS).not_done
+        begun, has_more = self._begin_advancing(staffing)
+        late = wait(begun, _SLICE_SECONDS).not_done
         if time.monotonic() > self._next_dispatch:
             self._dispatch(staffing)
-        return 0 if taken else _SLICE_SECONDS / 2 if slow or late else _IDLE_SECONDS
+        return (
+            0
+            if taken or (has_more and begun and not late)
+            else _SLICE_SECONDS / 2
+            if slow or late
+            else _IDLE_SECONDS
+        )
 
     def _take(self, free: Sequence[batch_rows.Record]) -> bool:
         """Try to take these batches, and return whether any was taken."""
@@ -141,7 +201,8 @@ class _Scheduler:
             log.info("taken, with %d %s", batch.entries, noun, extra={"batch": batch.id})
         return bool(taken)
 
-    def _begin_advancing(self, staffing: Mapping[str, int]) -> Collection[Future[None]]:
+    def _begin_advancing(self, staffing: Mapping[str, int]) -> tuple[list[Future[None]], bool]:
+        """Also says whether some batch must wait for a thread. No owner gets all of the threads."""
         verifying = zip(BUILDABLE, self._fingerprints.queues([Kind.VERIFY], BUILDABLE), strict=True)
         verifiable = [target for target, queue in verifying if queue in self._last_served]
         builders = max(staffing.get(queue, 0) for queue in self._fingerprints.queues([Kind.BUILD]))
@@ -150,22 +211,33 @@ class _Scheduler:
         window = max(batches.WINDOW, appetite)
         with self._database.reading() as db:
             due = batch_rows.read_due(db, self._member.id, window)
-        begun = {
-            batch.id: self._threads.submit(
-                try_advancing, self._database, batch, verifiable, window, set(self._last_served)
-            )
-            for batch in due
-            if batch.id not in self._advancing
-        }
-        self._advancing = self._advancing | begun
-        return begun.values()
+        busy, begun = Counter(x.owner for x in self._advancing.values()), []
+        waiting = [batch for batch in due if batch.id not in self._advancing]
+        for batch in waiting:
+            if busy.total() < THREADS and busy[batch.owner] < _THREADS_FOR_ONE_OWNER:
+                busy[batch.owner] += 1
+                self._advancing[batch.id] = turn = _Advance(batch.owner, time.monotonic())
+                arguments = batch, verifiable, window, set(self._last_served), partial(self._poll, turn)
+                turn.future = self._threads.submit(try_advancing, self._database, *arguments)
+                begun.append(turn.future)
+        return begun, len(begun) < len(waiting)
+
+    def _poll(self, turn: _Advance) -> None:
+        turn.progressed_at = time.monotonic()
+        if self._stop.is_set():
+            raise Unwanted
 
     def _dispatch(self, staffing: Mapping[str, int]) -> None:
         try:
             dispatch(self._database, self._publisher, staffing)
+            trouble = None
         except BrokerUnavailable as error:
             log.warning("%s; trying again", error)
-            self._next_dispatch = time.monotonic() + RETRY_SECONDS
+            self._next_dispatch, trouble = time.monotonic() + RETRY_SECONDS, error.message
+        if trouble or self._trouble:
+            with self._database.writing() as db:
+                workers.note_trouble(db, self._member.id, trouble)
+            self._trouble = trouble
 
     def _recover(self, live: Collection[batch_rows.Record], served: Collection[str]) -> None:
         with self._database.writing() as db:
@@ -176,6 +248,6 @@ class _Scheduler:
                 log.warning("jobs have lost their worker, and are queued again", extra={"jobs": lost})
             jobs.withdraw(db, self._last_served.keys())
             for batch in live:
-                if is_stranded(batches.stamp(batch), self._fingerprints, served):
+                if is_stranded(stamp(batch), self._fingerprints, served):
                     log.warning("planned again, as nobody serves its fingerprints", extra={"batch": batch.id})
                     batch_rows.restamp(db, batch, self._fingerprints._asdict())

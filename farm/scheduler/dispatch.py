@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 from farm.models.queue import jobs
@@ -34,6 +34,8 @@ def dispatch(database: Database, publisher: Publisher, staffing: Mapping[str, in
         for backlog in jobs.backlogs(db, RESEND_SECONDS):
             by_queue[backlog.queue].append(backlog)
     for queue in by_queue.keys() & staffing.keys():
+        if not any(backlog.due for backlog in by_queue[queue]):
+            continue
         room = staffing[queue] * MESSAGES_PER_WORKER - publisher.length(queue)
         for message in choose(database, by_queue[queue], staffing[queue], room):
             publisher.send(queue, message)
@@ -41,19 +43,27 @@ def dispatch(database: Database, publisher: Publisher, staffing: Mapping[str, in
 
 
 def choose(database: Database, backlogs: Sequence[Backlog], workers: int, room: int) -> list[Message]:
-    """At most `room` messages for one queue. Each goes to the batch that has the fewest jobs under way."""
+    """At most `room` messages for one queue.
+
+    Each goes to the owner that has the fewest jobs under way, and among its batches to the one that has.
+    """
     if room <= 0:
         return []
-    turns = []
+    turns, load = [], Counter[str]()
     for backlog in backlogs:
+        load[backlog.owner] += backlog.under_way
         most = 1 if backlog.queue.startswith(Kind.TUNE) else CHUNK
-        size = min(most, math.ceil(backlog.due / workers))  # a few jobs are spread over all the workers
+        size = min(most, math.ceil(backlog.due / workers)) or 1  # a few jobs are spread over all the workers
         turns += [
             (backlog.under_way + n, backlog.due, backlog, size) for n in range(0, backlog.due, size)[:room]
         ]
+    shared: list[tuple[int, int, Backlog, int]] = []
+    for *_, backlog, size in sorted(turns):
+        shared.append((load[backlog.owner], len(shared), backlog, size))
+        load[backlog.owner] += size
     with database.writing() as db:
         messages = [
             Message(jobs.mark_sent(db, backlog, size, RESEND_SECONDS), backlog.batch)
-            for *_, backlog, size in sorted(turns)[:room]
+            for *_, backlog, size in sorted(shared)[:room]
         ]
     return [message for message in messages if message.ids]

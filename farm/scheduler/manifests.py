@@ -7,7 +7,7 @@ import msgspec
 from farm.ir.document import digest
 from farm.models.queue import batches
 from farm.models.storage.database import Database
-from farm.protocol.messages import Manifest, Request, Submitted
+from farm.protocol.messages import Manifest, Request, Submitted, Unread
 
 
 def unpack(request: Request) -> tuple[dict[str, bytes], Manifest]:
@@ -16,7 +16,13 @@ def unpack(request: Request) -> tuple[dict[str, bytes], Manifest]:
     hashes = [digest(document) for document in documents]
     entries = [Submitted(x.name, hashes[x.graph], x.one_scope, x.target, x.dims) for x in request.entries]
     manifest = Manifest(
-        entries, request.host, request.verify, request.cpu, request.tune_seconds, request.cpu_variants
+        entries,
+        request.host,
+        request.verify,
+        request.cpu,
+        request.tune_seconds,
+        request.cpu_variants,
+        request.unread,
     )
     return dict(zip(hashes, documents, strict=True)), manifest
 
@@ -24,6 +30,7 @@ def unpack(request: Request) -> tuple[dict[str, bytes], Manifest]:
 def read(database: Database, batch: str) -> Manifest:
     with database.reading() as db:
         row, entries = batches.read(db, batch), batches.read_entries(db, batch)
+        unread = [msgspec.convert(x.error | {"name": x.name}, Unread) for x in batches.read_unread(db, batch)]
     submitted = msgspec.convert(entries, list[Submitted], from_attributes=True)
     cpu = batches.cpu_of(row)
-    return Manifest(submitted, row.host, row.verify, cpu.model, row.tune_seconds, cpu.variants)
+    return Manifest(submitted, row.host, row.verify, cpu.model, row.tune_seconds, cpu.variants, unread)

@@ -16,6 +16,8 @@ baseline's artifact runs in its place.
 
 from __future__ import annotations
 
+import math
+import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -27,7 +29,7 @@ from sqlalchemy import Connection
 
 from farm.errors import FarmError, contained
 from farm.ir.canonical import Binding
-from farm.ir.document import decode, digest
+from farm.ir.document import digest
 from farm.models import cache, compilers
 from farm.models.cache import PlanKey
 from farm.models.queue.batches import Cpu, Record
@@ -41,6 +43,7 @@ from farm.runtime.plan import Plan, read_plan
 from farm.runtime.targets import VARIANTS
 from farm.scheduler.listings import Choice, choose, listing_of, note_use
 from farm.scheduler.manifests import unpack
+from farm.workers.confinement import confined
 from farm.workers.fingerprints import Fingerprints
 
 _NODES_SHOWN = 6
@@ -54,6 +57,10 @@ class Wanted(NamedTuple):
     @property
     def plan_key(self) -> PlanKey:
         return self.graph, self.one_scope
+
+
+def stamp(batch: Record) -> Fingerprints:
+    return Fingerprints(batch.planner, batch.expander, batch.compiler)
 
 
 def wanted_by(entries: Iterable[Record]) -> list[Wanted]:
@@ -166,23 +173,28 @@ class Resolver:
         return {entry.plan_key for entry in wanted if entry.plan_key not in self._plans}
 
     def plan(
-        self, keys: Iterable[PlanKey], graphs: Mapping[str, bytes]
+        self, keys: Iterable[PlanKey], graphs: Mapping[str, bytes], seconds: float = math.inf
     ) -> tuple[dict[PlanKey, Plan], dict[str, bytes]]:
-        """Split these graphs. Gives the plans that could be made, and their scopes' documents by hash."""
-        plans, scopes = {}, {}
+        """Split these graphs, and begin no further one after `seconds`.
+
+        Gives the plans that could be made, and their scopes' documents by hash.
+        """
+        plans, scopes, deadline = {}, {}, time.monotonic() + seconds
         for graph, one_scope in keys:
-            from farm.planner.planning import plan_graph
+            from farm.planner.planning import plan_document
 
             try:
                 if graph not in graphs:
                     raise FarmError("its graph is damaged or has left the cache", hint="submit it again")
                 with contained():
-                    plans[graph, one_scope], its_scopes = plan_graph(
-                        *decode(graphs[graph]), one_scope=one_scope
+                    plans[graph, one_scope], its_scopes = confined(
+                        "planning it", plan_document, graphs[graph], one_scope
                     )
                 scopes.update(its_scopes)
             except FarmError as error:
                 self._unplannable[graph, one_scope] = error
+            if time.monotonic() > deadline:
+                break
         self._plans |= plans
         return plans, scopes
 
@@ -192,11 +204,13 @@ class Resolver:
             from farm.workers.generate import generate
 
             with suppress(FarmError), contained():
-                kernel, binding = generate(document)
+                kernel, binding = confined("generating a kernel", generate, document)
                 self._scopes[scope] = digest(kernel), binding
 
-    def report(self, resolutions: Sequence[Resolution], built: Collection[ArtifactKey] = ()) -> Report:
-        """The report on `resolutions`, which must come from the latest call to `resolve`."""
+    def counts(
+        self, resolutions: Sequence[Resolution], built: Collection[ArtifactKey]
+    ) -> tuple[Counts, set[ArtifactKey]]:
+        """Also gives the cached kernels. `resolutions` must come from the latest call to `resolve`."""
         kernels = {key for found in resolutions for key in found.kernels}
         verdicts = self.choice.verdicts
         usable = {key for key in kernels if key in verdicts and verdicts[key].passed is not False}
@@ -210,6 +224,10 @@ class Resolver:
             unverified=unverified.total(),
             unverified_by_target=dict(unverified),
         )
+        return counts, usable.difference(built)
+
+    def report(self, resolutions: Sequence[Resolution], built: Collection[ArtifactKey] = ()) -> Report:
+        (counts, _), verdicts = self.counts(resolutions, built), self.choice.verdicts
         outcomes = [
             Outcome(
                 kernels=[kernel for kernel, target in found.kernels if target == found.target],
@@ -261,12 +279,13 @@ def look_up(database: Database, fingerprints: Fingerprints, request: Request) ->
     resolver = Resolver(fingerprints, request.host, Cpu(request.cpu, request.cpu_variants))
     with database.reading() as db:
         resolver.resolve(db, wanted)
-        _, scopes = resolver.plan(resolver.unplanned(wanted), documents)
+    _, scopes = resolver.plan(resolver.unplanned(wanted), documents)
+    with database.reading() as db:
         missing = (job for found in resolver.resolve(db, wanted) for job in found.missing)
         new = {job.subject for job in missing if job.kind is Kind.GENERATE}
-        resolver.generate(
-            {scope: scopes[scope] for scope in new & scopes.keys()} | cache.read_graphs(db, new)
-        )
+        scopes = {scope: scopes[scope] for scope in new & scopes.keys()} | cache.read_graphs(db, new)
+    resolver.generate(scopes)
+    with database.reading() as db:
         report = resolver.report(resolver.resolve(db, wanted))
     note_use(database, report.listing)
     return report

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 
 from farm.errors import FarmError, contained
 from farm.models.queue import batches as batch_rows
 from farm.models.storage.database import Database, DatabaseUnavailable
 from farm.scheduler import batches
+from farm.scheduler.accounts import settle
+from farm.workers.confinement import Unwanted, confining
 
 MAX_BATCH_ATTEMPTS = 5  # consecutive takeovers and failures before a batch is given up
 _SUSPECT_ATTEMPTS = 2  # after this many, the batch is suspected of crashing schedulers
 _TAKEN_AT_ONCE = 32  # so that another scheduler has its chance at the rest
 RETRY_SECONDS = 1.0
+_LOOK_SECONDS = 0.5
 
 log = logging.getLogger(__name__)
 
@@ -37,19 +40,25 @@ def try_advancing(
     verifiable: Collection[str],
     window: int,
     served: Collection[str] = (),
+    poll: Callable[[], None] = lambda: None,
 ) -> None:
-    """Advance a batch. An error is logged and counted against the batch, and is not raised."""
+    """Advance a batch. An error is logged and counted against the batch, and is not raised.
+
+    `poll` is called while a graph is planned, as in `confining`.
+    """
     try:
         if batch.tries > MAX_BATCH_ATTEMPTS:
             _give_up(database, batch)
             return
-        with contained():
+        with contained(), confining(while_live(database, batch.id, poll)):
             finished = batches.advance(database, batch.id, verifiable, window, served)
         if finished:
             log.info("finished", extra={"batch": batch.id})
         elif batch.tries:
             with database.writing() as db:
                 batch_rows.record_attempt(db, batch.id, None)
+    except Unwanted:
+        pass
     except FarmError as error:
         is_its_fault = not isinstance(error, DatabaseUnavailable)
         log.warning("%s; trying again", error, exc_info=is_its_fault, extra={"batch": batch.id})
@@ -57,6 +66,22 @@ def try_advancing(
             with suppress(DatabaseUnavailable), database.writing() as db:
                 batch_rows.record_attempt(db, batch.id, error)
         time.sleep(RETRY_SECONDS)
+
+
+def while_live(database: Database, batch: str, poll: Callable[[], None] = lambda: None) -> Callable[[], None]:
+    """A poll that also gives the work up once the batch is cancelled."""
+    looked_at = time.monotonic()
+
+    def checked() -> None:
+        nonlocal looked_at
+        poll()
+        if time.monotonic() > looked_at + _LOOK_SECONDS:
+            with suppress(DatabaseUnavailable):  # which is no fault of the graph's
+                if batches.has_ended(database, batch):
+                    raise Unwanted
+            looked_at = time.monotonic()
+
+    return checked
 
 
 def _give_up(database: Database, batch: batch_rows.Record) -> None:
@@ -67,4 +92,5 @@ def _give_up(database: Database, batch: batch_rows.Record) -> None:
     )
     with database.writing() as db:
         batch_rows.give_up(db, batch, error)
+    settle(database, batch)
     log.warning("given up: %s", reason, extra={"batch": batch.id})

@@ -66,6 +66,7 @@ def _needs(role: Role) -> Any:
                 return _ANYONE
             problem = "the token is unknown or revoked" if bearer else "this farm needs a token"
             raise Refusal(HTTPStatus.UNAUTHORIZED, problem, "set FARM_TOKEN to one from the farm's operator")
+        request.state.caller = holder.name
         if holder.role < role:
             problem = f'this needs the role {role.name}, and "{holder.name}" has {holder.role.name}'
             raise Refusal(HTTPStatus.FORBIDDEN, problem)

@@ -1,6 +1,5 @@
 """The application: its routes, its OpenAPI document, and its errors, as JSON or as pages."""
 
-import asyncio
 import logging
 from collections.abc import Callable
 from functools import cache
@@ -20,10 +19,21 @@ from farm.protocol.explanations import Explanation, KernelDetails
 from farm.protocol.handshake import PROTOCOL
 from farm.service import artifacts, batches, dashboard, explanations, metrics
 from farm.service.access import Db, is_open
-from farm.service.dashboard.rendering import render_error
+from farm.service.checks import TooLarge
+from farm.service.dashboard.rendering import render, render_error
 from farm.service.lookups import Lookups
-from farm.service.slots import SLOTS
-from farm.service.wire import SCHEMA_REF, Refusal, documented, name_protocol, naming_protocol, refuse, reply
+from farm.service.slots import Slots
+from farm.service.wire import (
+    RETRY_AFTER_SECONDS,
+    SCHEMA_REF,
+    Busy,
+    Refusal,
+    documented,
+    name_protocol,
+    naming_protocol,
+    refuse,
+    reply,
+)
 from farm.versions import Unsupported
 from farm.workers import fingerprints
 
@@ -50,8 +60,12 @@ async def health() -> Response:
 
 
 @_probes.get("/ready", **documented(dict[str, str]))
-def ready(database: Db) -> Response:
-    """The database answers, and has the right schema."""
+def ready(request: Request, database: Db) -> Response:
+    """No request is stuck, and the database answers with the right schema."""
+    if request.app.state.slots.is_stuck:
+        raise Refusal(
+            HTTPStatus.SERVICE_UNAVAILABLE, "a request has stopped making progress", "restart the service"
+        )
     database.check()
     return reply({"status": "ok"})
 
@@ -69,10 +83,12 @@ def create_app(database: Database, *, on_loopback: bool, stopping: Callable[[], 
     )
     app.state.database, app.state.on_loopback, app.state.stopping = database, on_loopback, stopping
     app.state.lookups = lookups
-    app.state.slots = {kind: asyncio.Semaphore(count) for kind, count in SLOTS.items()}
+    app.state.slots = Slots()
+    app.state.bodies = {}
     routers = batches.router, artifacts.router, explanations.router, metrics.router
-    for router in (*routers, _probes, _documentation(app)):
+    for router in (*routers, _probes):
         app.include_router(router, prefix=_API)
+    app.include_router(_documentation(app))
     dashboard.add_to(app)
     app.add_middleware(naming_protocol)
     for kind in (Refusal, FarmError, HTTPException, RequestValidationError, ClientDisconnect, Exception):
@@ -90,9 +106,13 @@ def _documentation(app: FastAPI) -> APIRouter:
         _, schemas = msgspec.json.schema_components(_MESSAGES, ref_template=SCHEMA_REF)
         return document | {"components": document["components"] | {"schemas": schemas}}
 
-    @router.get("/openapi.json")
+    @router.get(f"{_API}/openapi.json")
     def openapi() -> Response:
         return reply(specification())
+
+    @router.get("/api")
+    def page(request: Request) -> Response:
+        return render(request, "api", api=specification())
 
     return router
 
@@ -103,6 +123,8 @@ async def _explain(request: Request, error: Exception) -> Response:
     response = refuse(status, fault) if is_api else render_error(request, status, fault)
     if isinstance(error, HTTPException):
         response.headers.update(error.headers or {})
+    if isinstance(error, Busy):
+        response.headers["Retry-After"] = str(RETRY_AFTER_SECONDS)
     name_protocol(request.headers, response.headers)  # the reply to a bug passes through no middleware
     return response
 
@@ -119,6 +141,8 @@ def _diagnose(error: Exception) -> tuple[int, FarmError]:
             return HTTPStatus.BAD_REQUEST, FarmError(problem, place=first["loc"][-1])
         case ClientDisconnect():
             return HTTPStatus.BAD_REQUEST, FarmError("the request was cut short")
+        case TooLarge():
+            return HTTPStatus.REQUEST_ENTITY_TOO_LARGE, error
         case Unsupported():  # a stored batch or plan of another release
             return HTTPStatus.GONE, error
         case FarmError():

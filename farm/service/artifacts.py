@@ -4,7 +4,6 @@ from http import HTTPStatus
 from typing import Annotated
 
 from fastapi import APIRouter, Header, Path, Query, Request, Response
-from fastapi.concurrency import run_in_threadpool
 
 from farm.models.storage.database import Database
 from farm.protocol.messages import (
@@ -18,8 +17,10 @@ from farm.protocol.messages import (
 )
 from farm.scheduler.listings import list_artifacts, note_use, with_code
 from farm.service.access import Db, may_read
+from farm.service.checks import check_limit
 from farm.service.lookups import Lookups
-from farm.service.wire import Refusal, check_limit, decode, documented, read_body, reply
+from farm.service.slots import in_slot
+from farm.service.wire import Refusal, decode, documented, read_body, reply
 from farm.workers import fingerprints
 
 MAX_CODE_BYTES = 256 << 20
@@ -32,9 +33,8 @@ router = APIRouter(prefix="/artifacts", tags=["artifacts"], dependencies=[may_re
 @router.post("/lookup", **documented(Listing, takes=Lookup))
 async def look_up_artifacts(request: Request, database: Db) -> Response:
     """Which of these pairs of kernel and target the farm has and, if asked, their code."""
-    async with request.app.state.slots["lookup"]:
-        body = await read_body(request, _MAX_LOOKUP_BYTES)
-        return await run_in_threadpool(_look_up, database, request.app.state.lookups, body)
+    body = await read_body(request, _MAX_LOOKUP_BYTES)
+    return await in_slot(request, "lookup", lambda: _look_up(database, request.app.state.lookups, body))
 
 
 def _look_up(database: Database, lookups: Lookups, body: bytearray) -> Response:

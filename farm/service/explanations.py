@@ -4,7 +4,6 @@ from http import HTTPStatus
 from typing import Annotated
 
 from fastapi import APIRouter, Path, Query, Request, Response
-from fastapi.concurrency import run_in_threadpool
 
 from farm.explain.graphs import explain_graph
 from farm.explain.kernels import explain_kernel
@@ -14,6 +13,7 @@ from farm.protocol.explanations import PREFIX_PATTERN, Explanation, KernelDetail
 from farm.protocol.messages import ANY_CPU, WORD_PATTERN
 from farm.service.access import Db, may_read
 from farm.service.intake import checked_request
+from farm.service.slots import in_slot
 from farm.service.wire import Refusal, documented, read_body, reply
 from farm.workers import fingerprints
 
@@ -23,12 +23,12 @@ router = APIRouter(tags=["explanations"], dependencies=[may_read])
 @router.post("/explain", **documented(Explanation, takes=messages.Request))
 async def explain(request: Request, database: Db) -> Response:
     """How the first entry is split, and how its kernels differ from a second entry's, or the cache's."""
-    async with request.app.state.slots["explain"]:
-        return await run_in_threadpool(_explain, database, await read_body(request))
+    body = await read_body(request)
+    return await in_slot(request, "explain", lambda: _explain(database, body), body)
 
 
 def _explain(database: Database, body: bytearray) -> Response:
-    request = checked_request(body)
+    request = checked_request(database, body)
     try:
         return reply(explain_graph(database, fingerprints.current().compiler, request))
     except Unexplainable as error:
@@ -52,7 +52,6 @@ async def get_kernel(
         return reply(explain_kernel(database, compiler, kernel, target, cpu, view, against))
 
     try:
-        async with request.app.state.slots["explain"]:
-            return await run_in_threadpool(answer)
+        return await in_slot(request, "explain", answer)
     except Unexplainable as error:
         raise Refusal(HTTPStatus.NOT_FOUND, error) from None

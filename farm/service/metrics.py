@@ -9,7 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from farm.models.queue import batches
+from farm.models.queue import batches, workers
 from farm.models.queue.jobs import Kind
 from farm.models.reports import counters, outcomes, statistics
 from farm.models.storage.database import Database
@@ -42,6 +42,10 @@ class _Farm(Collector):
         with self._database.reading() as db:
             pools, pending = statistics.pools(db, essential), batches.count_pending(db)
             usage, totals = statistics.usage(db), counters.read(db)
+            hindered = len(workers.troubles(db))
+        yield GaugeMetricFamily(
+            "farm_schedulers_without_broker", "Schedulers that cannot send jobs.", hindered
+        )
         yield GaugeMetricFamily("farm_pending_entries", "Unfinished entries of live batches.", pending)
         yield from _pools(pools)
         yield from _jobs(totals)

@@ -14,8 +14,13 @@ from starlette.datastructures import Headers, MutableHeaders
 from farm.errors import FarmError
 from farm.protocol.handshake import PROTOCOL_HEADER, UNDERSTANDS_HEADER, agreed, for_client
 from farm.protocol.messages import Failure, Report
+from farm.service.checks import check_limit
 
 MAX_BODY_BYTES = 128 << 20
+SMALL_BODY_BYTES = 1 << 20
+MAX_HELD_BYTES = 1 << 30  # in all the larger bodies at once
+RETRY_AFTER_SECONDS = 2
+_PAUSE_SECONDS = 30.0  # within a body
 MAX_VALUES = 10_000_000  # two bytes of JSON can take dozens in memory
 BODY_SECONDS, _SLOWEST_BYTES_PER_SECOND = 10.0, 50_000
 SCHEMA_REF = "#/components/schemas/{name}"
@@ -29,25 +34,51 @@ class Refusal(Exception):
         self.error = error if isinstance(error, FarmError) else FarmError(error, hint=hint)
 
 
-def check_limit(count: int, limit: int, what: str, hint: str = "send it in parts") -> None:
-    if count > limit:
-        raise Refusal(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"too many {what}: the limit is {limit:,}", hint)
+class Busy(Refusal):
+    """The request is sound, and should be sent again later."""
+
+    def __init__(self, problem: str, status: int = HTTPStatus.SERVICE_UNAVAILABLE) -> None:
+        super().__init__(status, problem, "try again later")
+
+
+def caller_of(request: Request) -> str:
+    """The name of the request's token, once that has been checked."""
+    return getattr(request.state, "caller", "")
 
 
 async def read_body(request: Request, limit: int = MAX_BODY_BYTES) -> bytearray:
-    """Read a request's body, once its sender is authorised. A stalled sender is refused, to free its slot."""
+    """Read a request's body, once its sender is authorised, and before it takes a slot.
+
+    A large one counts against its token's share of memory until the reply has been sent.
+    """
     check_limit(int(request.headers.get("content-length", 0)), limit, "bytes in the request")
-    body = bytearray()
-    deadline = asyncio.get_running_loop().time() + BODY_SECONDS
+    body, clock = bytearray(), asyncio.get_running_loop().time
+    deadline = clock() + BODY_SECONDS
     try:
         async with asyncio.timeout_at(deadline) as timeout:
             async for chunk in request.stream():
                 body += chunk
                 check_limit(len(body), limit, "bytes in the request")
-                timeout.reschedule(deadline + len(body) / _SLOWEST_BYTES_PER_SECOND)
+                if len(body) > SMALL_BODY_BYTES:
+                    _hold(request, len(body))
+                timeout.reschedule(
+                    min(deadline + len(body) / _SLOWEST_BYTES_PER_SECOND, clock() + _PAUSE_SECONDS)
+                )
     except TimeoutError:
         raise Refusal(HTTPStatus.REQUEST_TIMEOUT, "the request arrived too slowly", "send it again") from None
     return body
+
+
+def _hold(request: Request, size: int) -> None:
+    held: dict[asyncio.Task[Any], tuple[str, int]] = request.app.state.bodies
+    task, caller = asyncio.current_task(), caller_of(request)
+    assert task
+    if task not in held:
+        task.add_done_callback(held.pop)
+    held[task] = caller, size
+    own = sum(size for name, size in held.values() if name == caller)
+    if own > MAX_HELD_BYTES // 2 or sum(size for _, size in held.values()) > MAX_HELD_BYTES:
+        raise Busy("the farm is busy with other large requests")
 
 
 def decode(body: bytearray, type: type[Message]) -> Message:

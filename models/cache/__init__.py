@@ -93,6 +93,10 @@ def read_graphs(db: Connection, hashes: Iterable[str]) -> dict[str, bytes]:
     return _read_documents(db, graphs, hashes)
 
 
+def stored_graphs(db: Connection, hashes: Iterable[str]) -> set[str]:
+    return {row.hash for row in select_among(db, select(graphs.c.hash), graphs.c.hash, hashes)}
+
+
 def read_kernels(db: Connection, hashes: Iterable[str]) -> dict[str, bytes]:
     return _read_documents(db, kernels, hashes)
 
@@ -121,6 +125,9 @@ def add_scopes(db: Connection, expander: str, made: Mapping[str, tuple[bytes, by
     add_kernels(db, {digest(kernel): kernel for kernel, _ in made.values()})
     rows = ({"scope": scope, "kernel": digest(k), "binding": binding} for scope, (k, binding) in made.items())
     insert_missing(db, scopes, rows, expander=expander)
+    # So that a kernel is also found by the composite ops that it was expanded from.
+    written = ((digest(made[key][0]), summarise(data).ops) for key, data in read_graphs(db, made).items())
+    insert_missing(db, kernel_ops, ({"kernel": key, "op": op} for key, names in written for op in names))
 
 
 def read_scopes(db: Connection, expander: str, hashes: Iterable[str]) -> dict[str, tuple[str, bytes]]:

@@ -12,7 +12,7 @@ from farm.errors import FarmError
 from farm.models.queue.jobs import WHOLE_BATCH, is_active, needed_by
 from farm.models.queue.workers import is_alive
 from farm.models.storage.sql import among, insert_missing, now, unlocked, upsert
-from farm.models.tables import batches, entries, jobs, needs, workers
+from farm.models.tables import accounts, batches, entries, jobs, needs, workers
 from farm.runtime import abi
 
 Record: TypeAlias = Row[*tuple[Any, ...]]
@@ -41,6 +41,10 @@ def cpu_of(batch: Record) -> Cpu:
 
 _WITH_VARIANTS = "+variants"  # no model's name has a "+"
 _is_live = batches.c.finished_at.is_(None)
+_was_read = entries.c.graph != ""
+# Owners take turns: each one's smallest batch comes before anybody's second.
+_smallest_first = batches.c.entries, batches.c.created_at
+_in_turn = func.row_number().over(partition_by=batches.c.owner, order_by=_smallest_first), *_smallest_first
 
 
 def is_tuning(batch: Record) -> bool:
@@ -48,15 +52,24 @@ def is_tuning(batch: Record) -> bool:
     return bool(batch.tune_seconds) and batch.ok + batch.failed == batch.entries
 
 
-def create(db: Connection, batch: Mapping[str, Any], its_entries: Sequence[Mapping[str, Any]]) -> bool:
-    """Insert a batch. If it exists, do nothing and return False, so that a submission can be repeated."""
+def create(
+    db: Connection,
+    batch: Mapping[str, Any],
+    its_entries: Sequence[Mapping[str, Any]],
+    unread: Sequence[Mapping[str, Any]] = (),
+) -> bool:
+    """Insert a batch. If it exists, do nothing and return False, so that a submission can be repeated.
+
+    `unread` has the name, the dims and the error of each input that the client could not read.
+    """
     row = upsert(db, batches).values(
         **batch,
         abi=abi.CONVENTION.newest,
         tries=0,
-        entries=len(its_entries),
+        inputs=len({x["name"] for x in (*its_entries, *unread)}),
+        entries=len(its_entries) + len(unread),
         ok=0,
-        failed=0,
+        failed=len(unread),
         jobs=0,
         created_at=now(db),
     )
@@ -64,6 +77,9 @@ def create(db: Connection, batch: Mapping[str, Any], its_entries: Sequence[Mappi
         return False
     rows = ({"position": position, **entry} for position, entry in enumerate(its_entries))
     insert_missing(db, entries, rows, batch=batch["id"], state=State.PENDING)
+    rows = ({"position": position, **entry} for position, entry in enumerate(unread, len(its_entries)))
+    blank = {"graph": "", "one_scope": False, "target": ""}
+    insert_missing(db, entries, rows, batch=batch["id"], state=State.FAILED, **blank)
     return True
 
 
@@ -75,23 +91,23 @@ def read(db: Connection, batch: str) -> Record:
 
 
 def read_live(db: Connection) -> Sequence[Record]:
-    """The unfinished batches, smallest first, with whether a living scheduler has each."""
+    """The unfinished batches, in turn, with whether a living scheduler has each."""
     query = select(batches, is_alive(db, batches.c.scheduler).label("is_taken")).where(_is_live)
-    return db.execute(query.order_by(batches.c.entries, batches.c.created_at)).all()
+    return db.execute(query.order_by(*_in_turn)).all()
 
 
 def read_due(db: Connection, scheduler: str, window: int) -> Sequence[Record]:
-    """A scheduler's batches that are ready for a next step, or that it has yet to advance. Smallest first."""
+    """A scheduler's batches that are ready for a next step, or that it has yet to advance, in turn."""
     may_tune = and_(batches.c.ok + batches.c.failed == batches.c.entries, ~_waits(batches.c.id, WHOLE_BATCH))
     is_due = or_(batches.c.tries > 0, _ready(batches.c.id, window).exists(), may_tune)
     query = select(batches).where(_is_live, batches.c.scheduler == scheduler, is_due)
-    return db.execute(query.order_by(batches.c.entries, batches.c.created_at)).all()
+    return db.execute(query.order_by(*_in_turn)).all()
 
 
-def count_pending(db: Connection) -> int:
-    return (
-        db.scalar(select(func.sum(batches.c.entries - batches.c.ok - batches.c.failed)).where(_is_live)) or 0
-    )
+def count_pending(db: Connection, owner: str | None = None) -> int:
+    """The unfinished entries of one owner's live batches, or of all."""
+    query = select(func.sum(batches.c.entries - batches.c.ok - batches.c.failed)).where(_is_live)
+    return db.scalar(query if owner is None else query.where(batches.c.owner == owner)) or 0
 
 
 def _is_unchanged(batch: Record) -> ColumnElement[bool]:
@@ -136,9 +152,18 @@ def restamp(db: Connection, batch: Record, stamp: Mapping[str, str]) -> None:
         db.execute(
             batches.update()
             .where(batches.c.id == batch.id)
-            .values(**stamp, abi=abi.CONVENTION.newest, scheduler=None, ok=0, failed=0, jobs=0)
+            .values(
+                **stamp,
+                abi=abi.CONVENTION.newest,
+                scheduler=None,
+                ok=0,
+                failed=len(read_unread(db, batch.id)),
+                jobs=0,
+            )
         )
-        ended = entries.update().where(entries.c.batch == batch.id, entries.c.state != State.PENDING)
+        ended = entries.update().where(
+            entries.c.batch == batch.id, entries.c.state != State.PENDING, _was_read
+        )
         db.execute(ended.values(state=State.PENDING, error=None))
         db.execute(needs.delete().where(needs.c.batch == batch.id))
 
@@ -158,7 +183,13 @@ def release(db: Connection, batch: str) -> None:
 
 
 def read_entries(db: Connection, batch: str) -> Sequence[Record]:
-    return db.execute(select(entries).where(entries.c.batch == batch).order_by(entries.c.position)).all()
+    """Those that have a graph."""
+    query = select(entries).where(entries.c.batch == batch, _was_read)
+    return db.execute(query.order_by(entries.c.position)).all()
+
+
+def read_unread(db: Connection, batch: str) -> list[Record]:
+    return [entry for entry in read_failures(db, batch) if not entry.graph]
 
 
 def read_failures(db: Connection, batch: str) -> Sequence[Record]:
@@ -215,21 +246,28 @@ def finish_entries(db: Connection, batch: str, errors: Mapping[int, FarmError | 
     return db.scalar(totals.returning(batches.c.finished_at)) is not None
 
 
-def progress_query() -> Select[*tuple[Any, ...]]:
+def progress_query(db: Connection) -> Select[*tuple[Any, ...]]:
     first = select(entries.c.name).where(entries.c.batch == batches.c.id, entries.c.position == 0)
     jobs_left = select(func.count()).select_from(jobs).where(is_active, needed_by(batches.c.id))
+    failed = entries.c.batch == batches.c.id, entries.c.state == State.FAILED
+    failed_inputs = select(func.count(entries.c.name.distinct())).where(*failed)
+    heartbeat = select(workers.c.heartbeat_at).where(workers.c.id == batches.c.driver)
+    is_abandoned = batches.c.driver.is_not(None) & ~is_alive(db, batches.c.driver)
+    last_seen = func.coalesce(batches.c.stopped_at, heartbeat.scalar_subquery(), batches.c.created_at)
+    end = func.coalesce(batches.c.finished_at, case((is_abandoned, last_seen), else_=now(db)))
     return select(
         batches,
-        (batches.c.driver.is_not(None) & ~exists().where(workers.c.id == batches.c.driver)).label(
-            "abandoned"
-        ),
+        is_abandoned.label("abandoned"),
+        case((end > batches.c.created_at, end - batches.c.created_at), else_=0).label("seconds"),
         first.scalar_subquery().label("first"),
         case((_is_live, jobs_left.scalar_subquery()), else_=0).label("jobs_left"),
+        case((batches.c.failed > 0, failed_inputs.scalar_subquery()), else_=0).label("failed_inputs"),
+        select(accounts.c.counts).where(accounts.c.batch == batches.c.id).scalar_subquery().label("counts"),
     )
 
 
 def read_progress(db: Connection, batch: str | None, limit: int) -> Sequence[Record]:
     """The progress of one batch or, if `batch` is None, of the latest batches."""
-    query = progress_query()
+    query = progress_query(db)
     chosen = query if batch is None else query.where(batches.c.id == batch)
     return db.execute(chosen.order_by(batches.c.created_at.desc()).limit(limit)).all()

@@ -64,6 +64,7 @@ class Backlog(NamedTuple):
     batch: str
     due: int  # that need a message
     under_way: int
+    owner: str = ""  # the batch's
 
 
 def queue_name(kind: Kind, fingerprint: str, target: str = "", cpu: str = "") -> str:
@@ -147,6 +148,14 @@ def require(db: Connection, batch: str, wanted: Mapping[int, Collection[Job]]) -
         )
         db.execute(again.where(these, ~is_active, ~_has_product()))
 
+    # A job that only cancelled batches had waited for starts its wait again.
+    for these in among(jobs.c.id, (row.id for row in rows.values() if row.state == State.QUEUED)):
+        db.execute(
+            jobs.update()
+            .where(these, _is_queued, ~is_wanted, jobs.c.batch != batch)
+            .values(batch=batch, queued_at=now(db))
+        )
+
     links = ({"position": n, "job": rows[job].id} for n, of_entry in wanted.items() for job in of_entry)
     insert_missing(db, needs, links, batch=batch)
     new = sum(not row.tried for row in rows.values())
@@ -198,15 +207,25 @@ def awaited_queues(db: Connection, batch: str) -> list[str]:
     return sorted(db.scalars(select(jobs.c.queue).where(is_active, needed_by(batch)).distinct()))
 
 
+def untaken_queues(db: Connection, batch: str, seconds: float) -> list[str]:
+    """The queues where a batch's job has waited so long, though no worker is running any job."""
+    if db.scalar(select(exists().where(jobs.c.state == State.RUNNING))):
+        return []
+    waiting = _is_queued, jobs.c.queued_at < now(db) - seconds, needed_by(batch)
+    return sorted(db.scalars(select(jobs.c.queue).where(*waiting).distinct()))
+
+
 def _is_due(db: Connection, resend_seconds: float) -> ColumnElement[bool]:
     return and_(_is_queued, or_(jobs.c.sent_at.is_(None), jobs.c.sent_at < now(db) - resend_seconds))
 
 
 def backlogs(db: Connection, resend_seconds: float) -> list[Backlog]:
     """Each batch's backlog in each queue. A job is due if it has had no message for `resend_seconds`."""
-    query = select(jobs.c.queue, jobs.c.batch, func.count().filter(_is_due(db, resend_seconds)), func.count())
-    rows = db.execute(query.where(is_active).group_by(jobs.c.queue, jobs.c.batch))
-    return [Backlog(queue, batch, due, active - due) for queue, batch, due, active in rows if due]
+    owner = select(batches.c.owner).where(batches.c.id == jobs.c.batch).scalar_subquery()
+    counts = func.count().filter(_is_due(db, resend_seconds)), func.count()
+    query = select(jobs.c.queue, jobs.c.batch, *counts, owner).where(is_active)
+    rows = db.execute(query.group_by(jobs.c.queue, jobs.c.batch))
+    return [Backlog(queue, batch, due, active - due, name or "") for queue, batch, due, active, name in rows]
 
 
 def mark_sent(db: Connection, backlog: Backlog, limit: int, resend_seconds: float) -> list[int]:
@@ -266,16 +285,8 @@ def built_for(db: Connection, batch: str) -> set[ArtifactKey]:
     return {_job(row).artifact for row in rows if row.state == State.DONE}
 
 
-def built_first_for(db: Connection, batch: str, positions: Iterable[int]) -> set[tuple[int, ArtifactKey]]:
-    """The builds that a batch caused, and that one of these entries was the first to wait for."""
-    other = needs.alias()
-    is_first = ~exists().where(
-        other.c.job == needs.c.job, other.c.batch == batch, other.c.position < needs.c.position
-    )
-    query = select(needs.c.position, jobs.c.subject, jobs.c.target).join_from(needs, jobs)
-    query = query.where(needs.c.batch == batch, jobs.c.batch == batch, jobs.c.kind == Kind.BUILD, is_first)
-    rows = select_among(db, query, needs.c.position, positions)
-    return {(position, (kernel, target)) for position, kernel, target in rows}
+def unwanted(db: Connection, ids: Iterable[int]) -> list[int]:
+    return [row.id for row in select_among(db, select(jobs.c.id).where(~is_wanted), jobs.c.id, ids)]
 
 
 def hand_back(db: Connection, worker: str) -> None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from sqlalchemy import ColumnElement, Connection, exists, select
 
 from farm.models.storage.sql import now, unlocked, upsert
-from farm.models.tables import workers
+from farm.models.tables import batches, workers
 
 
 class Worker(NamedTuple):
@@ -48,7 +48,20 @@ def list_ids(db: Connection) -> list[str]:
     return list(db.scalars(select(workers.c.id)))
 
 
+def note_trouble(db: Connection, worker: str, trouble: str | None) -> None:
+    db.execute(workers.update().where(workers.c.id == worker).values(trouble=trouble))
+
+
+def troubles(db: Connection) -> list[str]:
+    """What hinders each living process that is hindered."""
+    living = workers.c.trouble.is_not(None), workers.c.lease_until > now(db)
+    return sorted(db.scalars(select(workers.c.trouble).where(*living)))
+
+
 def remove(db: Connection, worker: str) -> None:
+    last_seen = select(workers.c.heartbeat_at).where(workers.c.id == worker).scalar_subquery()
+    driven = batches.c.driver == worker, batches.c.finished_at.is_(None), batches.c.stopped_at.is_(None)
+    db.execute(batches.update().where(*driven).values(stopped_at=last_seen))
     db.execute(workers.delete().where(workers.c.id == worker))
 
 

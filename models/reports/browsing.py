@@ -33,7 +33,7 @@ def _after(db: Connection, query: Select[*tuple[Any, ...]], key: ColumnElement[A
 
 
 def latest_batches(db: Connection, after: Record | None) -> Page:
-    query = progress_query().order_by(batches.c.created_at.desc(), batches.c.id.desc())
+    query = progress_query(db).order_by(batches.c.created_at.desc(), batches.c.id.desc())
     if after:
         query = query.where(tuple_(batches.c.created_at, batches.c.id) < (after.created_at, after.id))
     return _page(db, query)

@@ -20,7 +20,7 @@ from farm.runtime.keys import ArtifactKey
 
 
 class Usage(NamedTuple):
-    """Running totals. Each kernel of each entry of a batch is one hit or one miss."""
+    """Running totals. Each kernel in the account of a batch is one hit or one miss."""
 
     hits: int = 0
     misses: int = 0
@@ -60,17 +60,17 @@ def add_usage(db: Connection, more: Usage) -> None:
     counters.add(db, {(name,): amount for name, amount in more._asdict().items()})
 
 
-def count_uses(db: Connection, compiler: str, hits: Counter[ArtifactKey], misses: int) -> None:
+def count_uses(db: Connection, compiler: str, hits: Collection[ArtifactKey], misses: int) -> None:
     """Count hits and misses.
 
-    Call it in the transaction that finishes the entries, so that they count once.
+    Call it in the transaction that stores the account, so that they count once.
     """
     built = select(*artifacts.c["kernel", "target", "build_seconds"]).where(
         artifacts.c.compiler.in_(compilers.fingerprints(compiler)), artifacts.c.schedule == DEFAULT_SCHEDULE
     )
     rows = select_among(db, built, artifacts.c.kernel, (kernel for kernel, _ in hits))
-    saved = sum(hits[kernel, target] * seconds for kernel, target, seconds in rows)
-    add_usage(db, Usage(hits.total(), misses, ticks_saved=round(saved * TICKS_PER_SECOND)))
+    saved = sum(seconds for kernel, target, seconds in rows if (kernel, target) in hits)
+    add_usage(db, Usage(len(hits), misses, ticks_saved=round(saved * TICKS_PER_SECOND)))
 
 
 def pools(db: Connection, always: Collection[str] = ()) -> list[QueueLoad]:
@@ -91,7 +91,11 @@ _Load = tuple[str, bool, int, float]  # a queue, whether these are running, how 
 def _job_loads(db: Connection) -> list[_Load]:
     job = tables.jobs.c
     query = select(job.queue, job.state, func.count(), now(db) - func.min(job.queued_at))
-    rows = db.execute(query.where(jobs.is_active, jobs.is_wanted).group_by(job.queue, job.state))
+    rows = db.execute(
+        query.where(jobs.is_active, jobs.is_wanted | (job.state == jobs.State.RUNNING)).group_by(
+            job.queue, job.state
+        )
+    )
     return [(queue, state == jobs.State.RUNNING, count, age) for queue, state, count, age in rows]
 
 

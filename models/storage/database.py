@@ -22,6 +22,7 @@ from sqlalchemy import (
     create_engine,
     inspect,
     select,
+    text,
 )
 from sqlalchemy.exc import DBAPIError, OperationalError
 from sqlalchemy.exc import TimeoutError as PoolTimeoutError
@@ -34,6 +35,7 @@ from farm.models.storage.sql import CHANNEL, advisory_lock
 from farm.models.tables import REVISION, metadata
 
 _POSTGRESQL_DEFAULTS = {
+    "application_name": "kernel-farm",
     "client_encoding": "utf8",  # a database made under LANG=C would give bytes for text
     # Without these, a connection to a host that has vanished waits for hours.
     "connect_timeout": "5",
@@ -159,6 +161,21 @@ class Database:
             if self.is_sqlite
             else f"SET LOCAL idle_in_transaction_session_timeout = '{STALL_SECONDS}s'"
         )
+
+    def end_stalled_writers(self, seconds: float = STALL_SECONDS) -> int:
+        """End our sessions that hold locks while their clients are silent, and count them.
+
+        PostgreSQL's own limit misses a client that froze while it sent the rows of one `executemany`.
+        """
+        query = text("""
+            SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity
+            WHERE (datname, usename, application_name)
+                    = (current_database(), current_user, current_setting('application_name'))
+                AND backend_xid IS NOT NULL AND wait_event = 'ClientRead'
+                AND state_change < now() - make_interval(secs => :seconds)
+        """)
+        with self.reading() as db:
+            return int(db.execute(query, {"seconds": seconds}).scalar_one())
 
     @contextmanager
     def _transaction(self, opening: str | None) -> Iterator[Connection]:

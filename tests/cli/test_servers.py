@@ -48,7 +48,7 @@ def test_a_database_out_of_reach_exits_3_and_keeps_its_password(cli, postgres, d
 def test_without_the_server_extra(cli, monkeypatch, command):
     for module in ("celery", "fastapi"):
         monkeypatch.setitem(sys.modules, module, None)
-    assert "pip install 'kernel-farm[server]'" in cli(command).err
+    assert "pip install '.[server]'" in cli(command).err
 
 
 def test_a_lone_service_builds_and_a_wait_outlives_its_death(cli, tmp_path, monkeypatch):
@@ -95,9 +95,9 @@ def test_a_lone_service_leaves_a_large_batch_for_a_smaller_one(home, tmp_path):
         ThreadPoolExecutor(1) as thread,
     ):
         large = serve(200)
-        driving = thread.submit(farm.drive_smallest_served)
+        driving = thread.submit(farm.drive_next_served)
         eventually(lambda: farm.status(large)[0].jobs)
         small = serve(1)
         driving.result()
-        farm.drive_smallest_served()
+        farm.drive_next_served()
         assert [farm.status(batch)[0].state for batch in (large, small)] == ["running", "done"]

@@ -77,7 +77,7 @@ def test_what_has_never_run_is_shown_as_unverified(cli, key):
     summary = cli("submit", "k.json", *OPTIONS, "--verify")
     assert summary.code == 0
     assert (
-        f"1 passed verification\nunverified: 1 for {OTHER}, 1 for {GPU}, which no worker runs" in summary.out
+        f"1 passed verification\nunverified: 1 for {OTHER}, 1 for {GPU}; no worker runs them" in summary.out
     )
     for target in FLEET:
         commands = [("submit", "k.json"), ("lookup", key), ("lookup", "k.json"), ("explain", "k.json")]

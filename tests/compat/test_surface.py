@@ -62,7 +62,7 @@ def incompatibilities(old, new, path, is_request):
             candidates = new[n : n + 1] if path.endswith("prefixItems") else new
             if all(any(incompatibilities(item, x, path, is_request)) for x in candidates):
                 yield f"{path}/{n}"
-    elif old != new:
+    elif old != new and new != rf"{old}(?!\n)":  # in JSON Schema, a pattern's "$" means that already
         yield path
 
 

@@ -1,21 +1,24 @@
 """Whole batches on each database, with threads for schedulers and workers."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import msgspec
 import pytest
 from sqlalchemy import select
 
 from farm import FarmError
+from farm.client.embedded import EmbeddedFarm
 from farm.client.inputs import Variant
 from farm.models.queue import batches as rows
+from farm.models.queue.batches import count_pending
 from farm.models.queue.jobs import Kind, backlogs
 from farm.models.queue.workers import Worker
-from farm.models.storage.database import DatabaseUnavailable
+from farm.models.storage.database import Database, DatabaseUnavailable
 from farm.models.tables import jobs as job_table
 from farm.protocol.messages import Entry, Request
 from farm.runtime.targets import target_named
-from farm.scheduler import batches, retries
+from farm.scheduler import accounts, batches, retries
 from farm.scheduler.dispatch import choose
 from farm.workers import celery, fingerprints, jobs
 from tests.batch_inputs import kernel
@@ -45,7 +48,7 @@ def test_racing_batches_run_each_job_once(database):
         list(threads.map(lambda batch: drive(database, batch), names))
     with database.reading() as db:
         assert db.scalars(select(job_table.c.attempts)).all() == [1] * (3 * 12 + 1)
-    counts = [batches.report(database, batch).counts for batch in names]
+    counts = [accounts.report(database, batch).counts for batch in names]
     assert sum(x.built for x in counts) == 12
     assert {(x.kernels, x.failed, x.unverified) for x in counts} == {(12, 0, 0)}
     assert {(x.state, x.ok, x.jobs_left) for x in batches.status(database, None)} == {("done", 12, 0)}
@@ -55,8 +58,8 @@ def test_racing_retries_make_one_batch_and_a_later_one_changes_nothing(database)
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(lambda _: create(database, "b", [1, 2], owner="ann"), range(4)))
     create(database, "b", [3, 4, 5], owner="bob")
-    assert (batches.owner(database, "b"), batches.pending_entries(database)) == ("ann", 2)
-    assert len(batches.report(database, "b").outcomes) == 2
+    assert (batches.owner(database, "b"), pending_entries(database)) == ("ann", 2)
+    assert len(accounts.report(database, "b").outcomes) == 2
 
 
 def test_only_an_unfinished_batch_is_cancelled(database):
@@ -71,7 +74,7 @@ def test_only_an_unfinished_batch_is_cancelled(database):
     states = {x.batch: (x.state, x.waiting) for x in batches.status(database, None)}
     assert states == {"empty": ("done", []), "b": ("cancelled", [])}
     assert batches.advance(database, "b", [])
-    assert batches.pending_entries(database) == 0
+    assert pending_entries(database) == 0
     with pytest.raises(FarmError, match="no batch"):
         batches.cancel(database, "other")
 
@@ -89,6 +92,58 @@ def test_a_new_batch_is_sent_first_and_spread_over_the_workers(database):
     batches.advance(database, "small", [])
     assert send(room=-1) == []
     assert send(room=3) == [("small", 2), ("small", 2), ("large", 16)]
+
+
+def test_a_batch_that_needs_no_work_waits_for_no_scheduler(database):
+    create(database, "first", [1, 2])
+    drive(database, "first")
+    for batch, sizes in (("cached", [2, 1]), ("new", [1, 3])):
+        create(database, batch, sizes)
+        batches.finish_if_cached(database, batch)
+    [cached], [new] = (batches.status(database, batch) for batch in ("cached", "new"))
+    assert (cached.state, cached.counts.cached, new.state, new.jobs) == ("done", 2, "running", 0)
+
+
+def test_an_account_that_a_crash_missed_is_drawn_up_later(database, monkeypatch):
+    monkeypatch.setattr(batches, "settle", lambda *_: None)
+    create(database, "b", [1, 2])
+    drive(database, "b")
+    assert batches.status(database, "b")[0].counts is None
+    accounts.settle_overdue(database)
+    assert batches.status(database, "b")[0].counts.built == 2
+
+
+def test_graphs_that_are_slow_to_plan_are_planned_over_several_turns(database, monkeypatch):
+    monkeypatch.setattr(batches, "PLANNING_SECONDS", 0)
+    create(database, "b", [1, 2, 3])
+    batches.advance(database, "b", [])
+    assert [(x.ok, x.jobs) for x in batches.status(database, "b")] == [(0, 1)]
+    drive(database, "b")
+    assert accounts.report(database, "b").counts.built == 3
+
+
+def test_a_lone_service_takes_owners_in_turn(home):
+    with closing(EmbeddedFarm(home)) as farm, closing(Database.in_folder(home)) as database:
+        for n, owner in enumerate(["flood"] * 3 + ["other"]):
+            create(database, f"{owner}{n}", [1], owner=owner)
+        for _ in range(2):
+            farm.drive_next_served()
+        assert {x.batch for x in farm.status(None) if x.state == "done"} == {"flood0", "other3"}
+
+
+def test_owners_take_turns(database):
+    for n, owner in enumerate(["flood"] * 6 + ["other"]):
+        create(database, f"{owner}{n}", range(10 * n + 1, 10 * n + 2 + (owner == "other")), owner=owner)
+        batches.advance(database, f"{owner}{n}", [])
+    with database.reading() as db:
+        live, waiting = rows.read_live(db), backlogs(db, 60)
+    assert [x.id for x in live[:3]] == ["flood0", "other6", "flood1"]
+    assert [message.batch for message in choose(database, waiting, 2, 4)] == [
+        "flood0",
+        "other6",
+        "flood1",
+        "other6",
+    ]
 
 
 def take(database, scheduler):
@@ -142,3 +197,8 @@ def test_a_transaction_that_is_always_refused_is_given_up(database, monkeypatch)
     assert commit_after(celery.MAX_REFUSALS - 1) == "committed"
     with pytest.raises(FarmError, match="refused"):
         commit_after(celery.MAX_REFUSALS)
+
+
+def pending_entries(database):
+    with database.reading() as db:
+        return count_pending(db)

@@ -15,7 +15,7 @@ from farm.models.queue.workers import Worker
 from farm.models.reports import counters
 from farm.models.storage import space
 from farm.protocol.messages import ANY_CPU, Key
-from farm.scheduler import batches, listings
+from farm.scheduler import accounts, batches, listings
 from farm.workers import fingerprints, jobs
 from tests.ageing import DAY, HOUR, age
 from tests.database.test_batches import HOST, create, drive
@@ -44,7 +44,7 @@ def counts(database):
 
 
 def assert_fetchable(database, batch):
-    report = batches.report(database, batch)
+    report = accounts.report(database, batch)
     assert all(x.plan and not x.error for x in report.outcomes)
     with database.reading() as db:
         assert len(listings.read_code(db, report.listing)) == report.counts.kernels + 1
@@ -87,7 +87,8 @@ def test_gc_between_any_two_transactions_of_a_batch(connect, database, monkeypat
     monkeypatch.setattr(space, "give_back", lambda *_: None)
 
     def interrupted():
-        age(other, HOUR)
+        if not batches.has_ended(other, "b"):  # or its result would have gone uncollected for too long
+            age(other, HOUR)
         gc.collect(other, 0)
         return writing()
 
@@ -96,8 +97,24 @@ def test_gc_between_any_two_transactions_of_a_batch(connect, database, monkeypat
     gc.collect(other, 0)
     other.close()
     assert_fetchable(database, "b")
-    assert batches.report(database, "b").counts.built == 1
+    assert accounts.report(database, "b").counts.built == 1
     assert len(stored(database)) == 3
+
+
+def test_a_batch_may_be_collected_before_its_account_is_stored(connect, database, monkeypatch):
+    create(database, "b", [1])
+    other, writing = connect(), database.writing
+
+    def interrupted():
+        if batches.has_ended(other, "b"):
+            age(other, DAY)
+            gc.collect(other, 0)
+        return writing()
+
+    monkeypatch.setattr(database, "writing", interrupted)
+    drive(database, "b")
+    other.close()
+    assert batches.status(database, None) == []
 
 
 def test_only_a_batch_that_has_ended_is_released(database):
@@ -112,7 +129,7 @@ def test_only_a_batch_that_has_ended_is_released(database):
 
 
 def test_an_overfilled_cache_shrinks_and_keeps_what_is_hot(database, home):
-    limit, hot = 4_500_000, {f"0-{n}" for n in range(10)}
+    limit, hot = 4_600_000, {f"0-{n}" for n in range(10)}
     for wave in range(6):
         store(database, (f"{wave}-{n}" for n in range(50)), size=30_000)
         age(database, HOUR)
@@ -195,7 +212,7 @@ def test_an_artifact_that_is_purged_before_it_is_verified_is_built_again(databas
     assert gc.purge(database, [], ["w"]) == 2
     drive(database, "b")
     assert_fetchable(database, "b")
-    assert batches.report(database, "b").counts.unverified == 0
+    assert accounts.report(database, "b").counts.unverified == 0
 
 
 def test_counters_add_up_across_connections_and_folds(database):

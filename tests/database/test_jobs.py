@@ -15,7 +15,7 @@ WORKER = Worker("w", ["build.new"])
 def db(database):
     with database.writing() as db:
         stamp = dict.fromkeys(("host", "cpu", "planner", "expander", "compiler"), "new")
-        entries = [{"name": "", "dims": {}, "graph": "", "one_scope": True, "target": "t"}] * 3
+        entries = [{"name": "", "dims": {}, "graph": "g", "one_scope": True, "target": "t"}] * 3
         for batch in ("first", "second"):
             batches.create(db, {"id": batch, "verify": False, "tune_seconds": 0, **stamp}, entries)
         jobs.require(db, "first", {n: [job] for n, job in enumerate(BUILDS)})
@@ -92,7 +92,7 @@ def test_a_job_is_sent_again_only_when_its_message_is_old_and_after_the_unsent(d
     sent = jobs.mark_sent(db, backlog, 2, 60)
     assert jobs.backlogs(db, 60) == [Backlog("build.new", "first", due=1, under_way=2)]
     assert jobs.mark_sent(db, backlog, 1, -1)[0] not in sent
-    assert jobs.backlogs(db, 60) == []
+    assert jobs.backlogs(db, 60) == [Backlog("build.new", "first", due=0, under_way=3)]
     assert jobs.backlogs(db, -1) == [backlog]
     claim(db, sent)
     assert jobs.recover(db, dead="w") == sent

@@ -21,7 +21,7 @@ from farm.models.queue.jobs import BUILDING, Kind
 from farm.models.queue.workers import Worker
 from farm.protocol.messages import Entry, Request
 from farm.runtime.targets import cpu_model
-from farm.scheduler import batches, listings
+from farm.scheduler import accounts, batches, listings
 from farm.scheduler.tuning import LEAST_SECONDS, share
 from farm.workers import fingerprints, jobs, tuner
 from farm.workers.tuner import judge, tuning
@@ -61,7 +61,7 @@ class Farm:
     def finish(self, batch):
         while not self.build(batch):
             assert tuning.take_turn(self.database, self.tuner, batch)
-        report = batches.report(self.database, batch)
+        report = accounts.report(self.database, batch)
         assert all(outcome.plan for outcome in report.outcomes)
         return report
 

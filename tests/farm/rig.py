@@ -22,11 +22,12 @@ from farm.models import cache
 from farm.models.queue import workers
 from farm.models.storage.database import Database, DatabaseUnavailable
 from farm.models.tables import batches as batch_table
+from farm.models.tables import entries as entry_table
 from farm.models.tables import jobs
 from farm.protocol.messages import Entry, Request
 from farm.runtime.keys import needed_artifacts
 from farm.runtime.targets import target_named
-from farm.scheduler import batches
+from farm.scheduler import accounts, batches
 from farm.workers import fingerprints
 from scripts.cluster import FARM, Cluster
 from scripts.processes import Process
@@ -43,6 +44,8 @@ def _produce(job, *arguments, produce=_produce):
             builds.write(job.subject + "\\n")
         if (CONTROLS / f"abort-{job.subject}").exists():
             os.kill(os.getpid(), 9)
+        while (CONTROLS / f"slow-{job.subject}").exists():
+            time.sleep(0.01)
         if (CONTROLS / f"hang-{job.subject}").exists():
             __import__("ctypes").PyDLL(None).pause()  # with the GIL held
     return produce(job, *arguments)
@@ -136,12 +139,12 @@ class Rig(ExitStack):
         first, self._next_size = self._next_size, self._next_size + number
         return write_kernels(self.folder / f"kernels-{first}", number, first)
 
-    def client(self, *paths):
-        """`farm submit`, in the background and with an empty home."""
+    def client(self, *arguments, command="submit"):
+        """`farm COMMAND`, in the background and with an empty home."""
         name = f"client-{next(self._numbers)}"
         environment = os.environ | {"FARM_URL": self.cluster.url, "FARM_HOME": str(self.folder / name)}
         process = Process(
-            [*FARM, "submit", *paths], self.folder / f"{name}.log", env=environment, cwd=self.code
+            [*FARM, command, *arguments], self.folder / f"{name}.log", env=environment, cwd=self.code
         )
         self.callback(process.kill)
         return process
@@ -161,7 +164,7 @@ class Rig(ExitStack):
 
     def finish(self, batch):
         eventually(lambda: self.progress(batch).state != "running")
-        return batches.report(self.database, batch)
+        return accounts.report(self.database, batch)
 
     def clean_run(self, path):
         """The artifacts of embedded mode."""
@@ -173,12 +176,13 @@ class Rig(ExitStack):
             return embedded.download(embedded.find(keys))
 
     def assert_built_cleanly(self, path):
-        """By the latest batch, and for every kernel in the folder."""
+        """By the latest batch that had the folder, and for every kernel in it."""
         expected = self.clean_run(path)
         assert len(expected) == len(list(path.iterdir())) + 1  # and the runner
-        [(compiler,)] = self.rows(
-            select(batch_table.c.compiler).order_by(batch_table.c.created_at.desc()).limit(1)
+        query = (
+            select(batch_table.c.compiler).join(entry_table).where(entry_table.c.name.startswith(f"{path}/"))
         )
+        [(compiler,)] = self.rows(query.order_by(batch_table.c.created_at.desc()).limit(1))
         with self.database.reading() as db:
             assert cache.read_code(db, compiler, expected) == expected
 

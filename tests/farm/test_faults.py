@@ -49,9 +49,9 @@ def test_a_batch_finishes_unaided_with_the_bytes_of_a_clean_run(rig, fault):
     assert f"{KERNELS} kernels: {KERNELS} built, 0 cached, 0 failed" in client.output()
     rig.heal()
     if fault is Rig.stop_worker:
-        # It wakes, and finishes jobs that another has done since.
-        repeated = sum(job.attempts - 1 for job in rig.jobs("done")[-KERNELS:])
-        eventually(lambda: len(rig.builds()) >= earlier + KERNELS + repeated > earlier + KERNELS)
+        # It wakes, with jobs that another has done since.
+        assert any(job.attempts > 1 for job in rig.jobs("done")[-KERNELS:])
+        eventually(lambda: rig.staffing()[queue] == 2)
     if fault in (Rig.deliver_twice, Rig.flush_redis):
         assert len(set(rig.builds()[earlier:])) == len(rig.builds()) - earlier
     rig.assert_built_cleanly(kernels)

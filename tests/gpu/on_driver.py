@@ -238,7 +238,7 @@ def test_a_machine_that_falls_short_is_described(monkeypatch, setting, value, me
 
 def test_the_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "cuda.bindings", None)
-    with pytest.raises(GpuUnavailable, match=r"pip install 'kernel-farm\[cuda\]'"):
+    with pytest.raises(GpuUnavailable, match="pip install cuda-bindings"):
         farm.compile(NEGATE, target=SM80.name).run({"x": X})
 
 

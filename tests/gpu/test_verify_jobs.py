@@ -46,7 +46,7 @@ def test_a_process_is_kept_until_a_kernel_faults_in_it(home):
     (small, fitting), (_, too_large) = built(home, 8), built(home, 4096)
     with closing(GpuVerifier(60)) as verifier:
         assert verifier.verify(small, fitting, SM80) is None
-        first = verifier._child
+        first = verifier._child._process
         assert first.poll() is None
         assert "CUDA_ERROR_ILLEGAL_ADDRESS" in verifier.verify(small, too_large, SM80)
         assert first.poll() is not None
@@ -54,5 +54,8 @@ def test_a_process_is_kept_until_a_kernel_faults_in_it(home):
 
 
 def test_a_process_that_takes_too_long_ends_itself(home):
-    with closing(GpuVerifier(1e-6)) as verifier, pytest.raises(farm.FarmError, match="died or hung"):
+    with (
+        closing(GpuVerifier(1e-6)) as verifier,
+        pytest.raises(farm.FarmError, match="took longer than the limit"),
+    ):
         verifier.verify(*built(home, 8), SM80)

@@ -95,7 +95,7 @@ def test_the_kernels_equal_onnx_runtime_in_linear_scratch(form):
 
     def scratch(length):
         program.run(feed_of(proto, length))
-        return program._idle[0][0]._scratch.size
+        return program._idle[0][0]._frame.scratch_size
 
     assert 4.5 * scratch(400) >= scratch(1600)
 

@@ -1,15 +1,13 @@
 import json
 import random
 import socket
-from contextlib import ExitStack
 
 import pytest
 
 from farm.errors import FarmError
 from farm.ir.document import decode
 from farm.models.storage.database import Database
-from farm.service import batches, intake, wire
-from tests.farm.cluster import eventually
+from farm.service import batches, checks, wire
 from tests.service.running import HOST, Service, request_for
 
 
@@ -60,7 +58,7 @@ BAD_BODIES = {
     "unknown host": json.dumps(request_for(1) | {"host": "host"}),
     "no graph": with_graph("7"),
     "nested": with_graph("[" * 200_000 + "]" * 200_000),
-    "many nodes": with_graph('{"op_desc":[' + "{}," * intake.MAX_GRAPH_NODES + "{}]}"),
+    "many nodes": with_graph('{"op_desc":[' + "{}," * checks.MAX_GRAPH_NODES + "{}]}"),
     "many values": with_graph("[" + "0," * wire.MAX_VALUES + "0]"),
 }
 
@@ -93,27 +91,6 @@ def test_a_stalled_body_is_refused(refuser, monkeypatch):
     monkeypatch.setattr(wire, "BODY_SECONDS", 0.05)
     with stalled(refuser, "PUT /v1/batches/b") as connection:
         assert connection.recv(12) == b"HTTP/1.1 408"
-
-
-def test_lookups_that_fill_their_slots_leave_those_of_submissions(service, monkeypatch):
-    monkeypatch.setattr(wire, "BODY_SECONDS", 600)
-    slots = service.recorder.app.state.slots
-    with ExitStack() as connections:
-        for path in ("resolve", "artifacts/lookup") * 4:
-            connections.enter_context(stalled(service, f"POST /v1/{path}"))
-        eventually(lambda: slots["resolve"].locked() and slots["lookup"].locked())
-        assert service.http.put("/batches/b", json=request_for(1)).status_code == 200
-        assert service.http.get("/batches/b/report").status_code == 200
-
-
-def test_explanations_that_fill_their_slot_leave_those_of_lookups(service, monkeypatch):
-    monkeypatch.setattr(wire, "BODY_SECONDS", 600)
-    with ExitStack() as connections:
-        for _ in range(4):
-            connections.enter_context(stalled(service, "POST /v1/explain"))
-        eventually(service.recorder.app.state.slots["explain"].locked)
-        assert service.http.post("/resolve", json=request_for(1)).status_code == 200
-        assert service.http.get("/metrics").status_code == 200
 
 
 def test_odd_text_is_refused_or_kept_as_it_is(service):

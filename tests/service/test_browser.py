@@ -2,27 +2,15 @@
 
 import json
 
-import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from farm.models import cache, tables, tokens
 from farm.models.storage.database import Database
 from farm.runtime.keys import RUNNER
 from tests.batch_inputs import farm_process, write_kernel
-from tests.servers import require
 from tests.service.running import Service, request_for
 
 NAME = """<script>document.title = "run"</script><img src=x> 'a' "b" &amp; ../x"""
-
-expect.set_options(timeout=30_000)
-
-
-@pytest.fixture
-def page():
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=require("chromium"))
-        yield browser.new_page()
-        browser.close()
 
 
 def test_a_visitor_signs_in_watches_a_batch_and_finds_its_kernel(page, home, tmp_path):

@@ -78,7 +78,7 @@ def test_signing_in_leads_only_to_our_own_pages(tmp_path):
         token = service.token("ann", "read")
         for asked in ("/kernels?q=Sub", "//farm.example", "/\\farm.example", "https://farm.example", "/\t/x"):
             answer = service.http.post(f"{service.url}/sign-in", data={"token": token, "destination": asked})
-            assert answer.headers["Location"] == (asked if "Sub" in asked else "/")
+            assert answer.headers["Location"] == (f".{asked}" if "Sub" in asked else "./")
 
 
 def test_every_list_is_paged_without_gaps_or_repeats(service, site):
@@ -89,9 +89,9 @@ def test_every_list_is_paged_without_gaps_or_repeats(service, site):
         service.http.put(f"/batches/n{n}", json=request_for(2))
     with service.database.writing() as db:
         db.execute(tables.batches.update().values(created_at=1))  # ties must not lose any
-    hashes, to_kernel = kernels_of(service), r'href="/kernels/(\w+)"'
+    hashes, to_kernel = kernels_of(service), r'href="[./]*kernels/(\w+)"'
     for url, pattern, expected in [
-        ("/", r'href="/batches/(\w+)"', sorted(["b", *(f"n{n}" for n in range(count - 1))], reverse=True)),
+        ("/", r'href="./batches/(\w+)"', sorted(["b", *(f"n{n}" for n in range(count - 1))], reverse=True)),
         ("/batches/b", r'/inputs/(\d+)"', list(map(str, range(count)))),
         ("/kernels", to_kernel, hashes),
         ("/kernels?q=SUB", to_kernel, hashes),
@@ -110,7 +110,7 @@ def test_scopes_jobs_and_listings_are_paged(service, site, monkeypatch):
     service.http.put("/batches/b", json=request)
     service.build()
     for module, size, url, pattern in [
-        (dashboard.batches, "_SCOPES", "/batches/b/inputs/0", r'href="/kernels/(\w+)"'),
+        (dashboard.batches, "_SCOPES", "/batches/b/inputs/0", r'href="[./]*kernels/(\w+)'),
         (dashboard.kernels, "_LINES", f"/kernels/{kernels_of(service)[0]}", r'class="n">(\w+)'),
     ]:
         [whole] = walk(site, url, pattern)

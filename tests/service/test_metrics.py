@@ -43,8 +43,8 @@ def test_totals_match_the_tables_and_outlive_them(service):
         size = db.scalar(select(func.sum(func.length(artifact.code))))
 
     found = scrape(service)
-    assert hits_and_misses(found, "submit") == (3, 3)
-    assert found("farm_saved_seconds_total") == pytest.approx(seconds[one] + 2 * seconds[two], abs=1e-5)
+    assert hits_and_misses(found, "submit") == (2, 3)
+    assert found("farm_saved_seconds_total") == pytest.approx(seconds[one] + seconds[two], abs=1e-5)
     assert (found("farm_cache_artifacts"), found("farm_cache_bytes")) == (4, size)  # with the runner
     assert [found("farm_job_seconds_count", kind=x) for x in ("generate", "build", "tune")] == [3, 4, 0]
     assert found("farm_job_seconds_sum", kind="build") > sum(seconds.values()) - 1e-5
@@ -59,7 +59,7 @@ def test_a_kernel_is_missed_once_however_many_steps_its_entries_end_in(service):
     submit(service, "a", 1, 1, 1, 1, 1)
     while not batches.advance(service.database, "a", [], window=2):
         jobs.run(service.database, WORKER, jobs.claim(service.database, WORKER, "a", retries=False))
-    assert hits_and_misses(scrape(service), "submit") == (4, 1)
+    assert hits_and_misses(scrape(service), "submit") == (0, 1)
 
 
 def test_a_kernel_that_failed_verification_is_a_miss(service):

@@ -12,6 +12,7 @@ from farm import ops
 from farm.errors import FarmError, Unverifiable
 from farm.ir import Array, DType, Graph, Node, Op, Symbol, topological_order
 from farm.ir.dims import bounds, substitute
+from farm.workers.verify.budget import check_affordable
 from farm.workers.verify.tolerance import is_defined
 
 Domain = tuple[float, float]
@@ -42,7 +43,7 @@ def samples(graph: Graph) -> Iterator[tuple[dict[Symbol, int], Graph, list[Array
     A kernel's ranges are widened, and it does not know how its sizes are related. So the shapes or the
     indices may be in error at the usual sizes, and then others take their place.
     """
-    usual, tried = list(sample_sizes(graph)), []
+    usual, tried, reason = list(sample_sizes(graph)), [], Unverifiable("no sampled size is valid")
     missing = filled = 0  # the sizes that were invalid and are not yet replaced; samples that have results
     for n, values in enumerate(itertools.chain(usual, _other_sizes(graph))):
         if n >= len(usual) and not missing:
@@ -52,8 +53,10 @@ def samples(graph: Graph) -> Iterator[tuple[dict[Symbol, int], Graph, list[Array
         tried.append(values)
         try:
             sized = graph.substitute(values)
+            check_affordable(sized)
             inputs = sample_inputs(sized)
-        except FarmError:
+        except FarmError as error:
+            reason = error if isinstance(error, Unverifiable) else reason
             missing += n < len(usual)
             continue
         yield values, sized, inputs
@@ -61,7 +64,7 @@ def samples(graph: Graph) -> Iterator[tuple[dict[Symbol, int], Graph, list[Array
             filled += 1
             missing -= n >= len(usual)
     if missing and not filled:
-        raise Unverifiable("no sampled size and input is valid")
+        raise reason
 
 
 def sample_sizes(graph: Graph) -> Iterator[dict[Symbol, int]]:

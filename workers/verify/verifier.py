@@ -11,6 +11,7 @@ from farm.errors import FarmError, GpuUnavailable
 from farm.ir import Array, Graph, document
 from farm.ir.target import Target
 from farm.runtime.call import call_kernel
+from farm.workers.verify.budget import excerpts
 from farm.workers.verify.samples import samples
 from farm.workers.verify.tolerance import compare
 
@@ -59,7 +60,9 @@ class Verifier:
             if np.any(block[-GUARD_BYTES:] != GARBAGE):
                 return f"output {n}: the kernel wrote past its end"
         results = (*dims, *(hashlib.sha256(block.data).digest() for block in blocks))
-        if results not in self._passed and (fault := compare(graph, inputs, outputs)):
-            return fault
+        for excerpt, parts in excerpts(graph) if results not in self._passed else ():
+            found = [np.asarray(x[part]) for x, part in zip(outputs, parts, strict=True)]
+            if fault := compare(excerpt, inputs, found):
+                return fault if excerpt is graph else f"from {[x.start for x in parts[0]]} on, {fault}"
         self._passed.add(results)
         return None

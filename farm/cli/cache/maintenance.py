@@ -23,7 +23,7 @@ from farm.models.cache import garbage, inventory
 from farm.models.storage import space
 from farm.models.storage.database import Database
 from farm.protocol.messages import KERNEL_PATTERN, Progress, Request
-from farm.scheduler import batches
+from farm.scheduler import accounts, batches
 from farm.workers import fingerprints
 
 _POLL_SECONDS = 0.5
@@ -112,7 +112,7 @@ def warm(database: Database, since: str) -> int:
     ended, built = [], 0
     for progress in _leave_to_workers(database, requests) if on_farm else _build_here(requests):
         ended.append(progress)
-        built += batches.report(database, progress.batch).counts.built
+        built += accounts.report(database, progress.batch).counts.built
         batches.release(database, progress.batch)
     show(f"warmed {counted(sum(x.ok for x in ended), 'graph')}, and built {counted(built, 'kernel')}")
     unfinished = [x.batch for x in ended if x.state != "done"]

@@ -7,7 +7,9 @@ from fastapi import APIRouter, Path, Query, Request, Response
 from sqlalchemy import Connection, select
 
 from farm.models import cache
+from farm.models.queue import accounts, workers
 from farm.models.queue import batches as rows
+from farm.models.queue.jobs import built_for
 from farm.models.reports import browsing, statistics
 from farm.models.storage.sql import now
 from farm.protocol.messages import WORD_PATTERN
@@ -47,6 +49,7 @@ def overview(
             now=db.scalar(select(now(db))),
             batches=browsing.latest_batches(db, _batch(db, after) if after else None),
             state_of=state_of,
+            troubles=sorted(set(workers.troubles(db))),
             usage=statistics.usage(db),
             pools=statistics.pools(db),
             workers=statistics.count_workers(db),
@@ -74,7 +77,6 @@ def batch_page(
             obstacles=obstacles(db, row),
             inputs=browsing.inputs(db, batch, inputs),
             failures=browsing.failures(db, batch, failures),
-            label=label,
             jobs=started,
             timeline=started.rows and lay_out(started.rows, row.created_at, row.finished_at or clock),
         )
@@ -102,9 +104,11 @@ def input_page(
         shown = launches[after + 1 :][:_SCOPES]
         scopes = cache.read_scopes(db, row.expander, (launch.kernel for launch, _ in shown))
         kernels = {scope: kernel for scope, (kernel, _) in scopes.items()}
+        account = accounts.read(db, batch)
         return render(
             request,
             "input",
+            built=account.built if account else built_for(db, batch),
             batch=row,
             entry=entry,
             title=label(entry),

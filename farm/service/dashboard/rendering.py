@@ -14,6 +14,7 @@ from fastapi.responses import HTMLResponse
 from farm.errors import FarmError, printable
 from farm.ir.document import digest
 from farm.models import compilers
+from farm.scheduler.batches import label
 
 STATIC = Path(__file__).with_name("static")
 _HEADERS = {
@@ -51,6 +52,7 @@ _templates = jinja2.Environment(
 )
 # In the addresses of static files, so that a browser keeps none past an upgrade.
 _templates.globals["version"] = digest(b"".join(map(Path.read_bytes, sorted(STATIC.iterdir()))))[:8]
+_templates.globals["label"] = label
 _templates.filters |= {
     "ago": _ago,
     "duration": _duration,
@@ -69,7 +71,13 @@ def render(request: Request, template: str, status: int = HTTPStatus.OK, **value
 
     signed_in_as = getattr(request.state, "signed_in_as", None)
     page = _templates.get_template(f"{template}.html").render(
-        values, link=link, parameters=request.query_params, signed_in_as=signed_in_as
+        values,
+        link=link,
+        # Links are relative, so that the pages work under any prefix that a proxy strips.
+        root="../" * (request.scope["raw_path"].count(b"/") - 1) or "./",
+        parameters=request.query_params,
+        signed_in_as=signed_in_as,
+        is_shared=not request.app.state.database.is_sqlite,
     )
     return HTMLResponse(page, status, _HEADERS)
 

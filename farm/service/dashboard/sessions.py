@@ -29,7 +29,7 @@ def _holder(database: Database, its_pass: str) -> tokens.Holder | None:
 
 def _viewer(request: Request, database: Db, its_pass: Annotated[str, Cookie(alias=_COOKIE)] = "") -> None:
     if holder := _holder(database, its_pass):
-        request.state.signed_in_as = holder.name
+        request.state.caller = request.state.signed_in_as = holder.name
     elif not is_open(request, database):
         problem = "your token is no longer valid" if its_pass else "this farm needs a token"
         raise Refusal(HTTPStatus.UNAUTHORIZED, problem)
@@ -41,10 +41,16 @@ async def _from_our_page(sec_fetch_site: Annotated[str, Header()] = "same-origin
 
 
 may_view = Depends(_viewer)
-router = APIRouter(dependencies=[Depends(_from_our_page)])
+router, _forms = APIRouter(), [Depends(_from_our_page)]
 
 
-@router.post("/sign-in")
+@router.get("/sign-in")
+@router.get("/sign-out")
+async def reloaded() -> Response:
+    return RedirectResponse("./", HTTPStatus.SEE_OTHER)
+
+
+@router.post("/sign-in", dependencies=_forms)
 async def sign_in(request: Request, database: Db, origin: Annotated[str, Header()] = "") -> Response:
     form = dict(parse_qsl((await read_body(request, _MAX_FORM_BYTES)).decode("latin-1")))
     destination = asked if _OUR_PATH.fullmatch(asked := form.get("destination", "")) else "/"
@@ -52,15 +58,18 @@ async def sign_in(request: Request, database: Db, origin: Annotated[str, Header(
     if not await run_in_threadpool(_holder, database, its_pass):
         error = FarmError("that token is unknown or revoked")
         return render(request, "sign_in", HTTPStatus.UNAUTHORIZED, error=error, destination=destination)
-    response = RedirectResponse(destination, HTTPStatus.SEE_OTHER)
+    response = RedirectResponse(f".{destination}", HTTPStatus.SEE_OTHER)
     # Behind a proxy, only the browser knows whether it uses TLS.
     secure = origin.startswith("https:")
-    response.set_cookie(_COOKIE, its_pass, _COOKIE_SECONDS, secure=secure, httponly=True, samesite="lax")
+    # With no path, the cookie is for the prefix that the pages are under.
+    response.set_cookie(
+        _COOKIE, its_pass, _COOKIE_SECONDS, path=None, secure=secure, httponly=True, samesite="lax"
+    )
     return response
 
 
-@router.post("/sign-out")
+@router.post("/sign-out", dependencies=_forms)
 async def sign_out() -> Response:
-    response = RedirectResponse("/", HTTPStatus.SEE_OTHER)
-    response.delete_cookie(_COOKIE)
+    response = RedirectResponse("./", HTTPStatus.SEE_OTHER)
+    response.set_cookie(_COOKIE, max_age=0, path=None)
     return response
