@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo farm test test-tools lint benchmark
+.PHONY: demo farm test test-tools lint version-range benchmark
 
 demo: $(VENV)/.installed
 	PATH="$(abspath $(BIN)):$$PATH" sh examples/demo.sh
@@ -17,7 +17,7 @@ test: test-tools
 
 test-tools: $(VENV)/.installed-dev
 	$(BIN)/python -m scripts.arm_root & \
-	$(BIN)/python -m scripts.install initdb redis-server docker-compose chromium && wait
+	$(BIN)/python -m scripts.install initdb redis-server docker-compose promtool chromium && wait
 
 # The linked folders are found twice by `mypy .`, and not at all by `ruff check farm`.
 lint: $(VENV)/.installed-dev
@@ -26,11 +26,15 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy -p farm -p scripts
 	$(BIN)/lint-imports
 
+version-range: $(VENV)/.installed-dev
+	$(BIN)/python -m scripts.version_range
+
 benchmark: $(VENV)/.installed-benchmark
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.dynamic
 	$(BIN)/python -m benchmarks.published
 	$(BIN)/python -m benchmarks.graphs
+	$(BIN)/python -m benchmarks.stalls
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
