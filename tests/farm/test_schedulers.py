@@ -87,7 +87,9 @@ def test_waiting_is_explained_and_floods_nothing_and_cancelling_ends_it(rig):
         (rig.controls / "hold").unlink()
         eventually(lambda: not redis.llen(KEY_PREFIX + build) and not rig.jobs("queued", "running"))
     assert rig.progress(batch).state == "cancelled"
-    assert len(rig.builds()) == len(running) <= CHUNK
+    # The worker builds what it holds until it next looks for a cancellation, which may be at any moment.
+    assert Counter(rig.builds()) <= Counter(job.subject for job in running)
+    assert len(running) <= CHUNK
 
     # With no worker to verify it, an artifact is unverified; with one, it is checked.
     kernels = rig.kernels(2)
