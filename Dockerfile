@@ -5,6 +5,11 @@ COPY . /source
 ARG EXTRAS=server
 RUN /opt/farm/bin/pip install --no-cache-dir "/source[$EXTRAS]"
 
+FROM debian:trixie-slim AS pgbouncer
+RUN apt-get update && apt-get install -y --no-install-recommends pgbouncer && rm -r /var/lib/apt/lists
+COPY scripts/pgbouncer.sh /scripts/
+USER nobody
+
 FROM python:3.11-slim
 RUN useradd --create-home --uid 10001 farm
 COPY --from=install /opt/farm /opt/farm

@@ -17,7 +17,7 @@ test: test-tools
 
 test-tools: $(VENV)/.installed-dev
 	$(BIN)/python -m scripts.arm_root & \
-	$(BIN)/python -m scripts.install initdb redis-server docker-compose promtool chromium && wait
+	$(BIN)/python -m scripts.install initdb redis-server docker-compose promtool chromium pgbouncer nginx && wait
 
 # The linked folders are found twice by `mypy .`, and not at all by `ruff check farm`.
 lint: $(VENV)/.installed-dev

@@ -12,11 +12,11 @@ x-farm: &farm
   restart: unless-stopped
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
-  environment:
+  environment: &environment
     FARM_DATABASE_URL: postgresql://farm:${POSTGRES_PASSWORD:?put a random hexadecimal string in .env}@postgres:5432/farm
     FARM_BROKER_URL: redis://:${REDIS_PASSWORD:?put a random hexadecimal string in .env}@redis:6379/0
     FARM_CACHE_SIZE: ${FARM_CACHE_SIZE:-}
-  depends_on:
+  depends_on: &dependencies
     migrate: {condition: service_completed_successfully}
     redis: {condition: service_healthy}
   # A scheduler or a worker is healthy while it renews a lease in its container's name.
@@ -34,6 +34,16 @@ x-farm: &farm
         with psycopg.connect(os.environ["FARM_DATABASE_URL"]) as db:
             sys.exit(not db.execute(alive, [os.uname().nodename]).fetchone())
 
+# However many workers there are, they share PgBouncer's few connections to PostgreSQL.
+x-worker: &worker
+  <<: *farm
+  environment:
+    <<: *environment
+    FARM_DATABASE_URL: postgresql://farm:${POSTGRES_PASSWORD:?put a random hexadecimal string in .env}@pgbouncer:6432/farm
+  depends_on:
+    <<: *dependencies
+    pgbouncer: {condition: service_healthy}
+
 services:
   postgres:
     image: postgres:15-trixie  # another Debian would sort text differently, which corrupts the indexes
@@ -48,6 +58,22 @@ services:
       <<: *health
       # Over TCP, since the image's set-up runs a temporary server on the Unix socket.
       test: [CMD, pg_isready, -h, 127.0.0.1, -p, "5432", -U, farm]
+
+  pgbouncer:
+    build: {context: ., target: pgbouncer}
+    init: true
+    restart: unless-stopped
+    cap_drop: [ALL]
+    security_opt: ["no-new-privileges:true"]
+    command: [sh, scripts/pgbouncer.sh, 0.0.0.0, "6432", postgres, "5432"]
+    ulimits: {nofile: 8192}
+    environment:
+      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:?put a random hexadecimal string in .env}
+    depends_on:
+      postgres: {condition: service_healthy}
+    healthcheck:
+      <<: *health
+      test: [CMD, bash, -c, ": </dev/tcp/127.0.0.1/6432"]
 
   # Saves nothing: the scheduler sends again whatever is lost.
   redis:
@@ -85,18 +111,18 @@ services:
 
   # A replica runs one job at a time, so --scale sets how many cores a pool takes.
   generate:
-    <<: *farm
+    <<: *worker
     command: [farm, worker, --concurrency, "1", --kind, generate]
     stop_grace_period: 6m  # a job may take five minutes
 
   build:
-    <<: *farm
+    <<: *worker
     command: [farm, worker, --concurrency, "1", --kind, build, --kind, verify]
     stop_grace_period: 6m
 
   # Only with --profile gpu. It needs an NVIDIA driver and the NVIDIA Container Toolkit on the host.
   gpu:
-    <<: *farm
+    <<: *worker
     profiles: [gpu]
     build: {context: ., args: {EXTRAS: "server,cuda"}}
     command: [farm, worker, --concurrency, "1", --kind, verify]
@@ -108,7 +134,7 @@ services:
 
   # Tunes for this machine's CPU model. See docs/guides/tuning.md.
   tune:
-    <<: *farm
+    <<: *worker
     command: [farm, worker, --tune]
     volumes: ["tuning:/tmp"]  # holds the lock by which replicas on one machine take turns
     cpu_shares: 128  # builds come first

@@ -22,6 +22,12 @@ TURN_SECONDS = 0.1
 BUILD_ROUNDS = 3
 
 
+def checkout(commit, folder):
+    subprocess.run(["git", "clone", "-q", "--no-checkout", Path(__file__).parents[1], folder], check=True)
+    subprocess.run(["git", "checkout", "-q", commit], cwd=folder, check=True)
+    return folder
+
+
 def client(code, *arguments):
     sys.path.insert(0, str(code))
     return runtimes.client(*arguments)
@@ -60,10 +66,8 @@ def main():
     os.environ.pop("FARM_URL", None)
     rows, builds, latencies = [], ([], []), {threads: [] for threads in options.threads}
     with tempfile.TemporaryDirectory() as folder:
-        codes = Path(__file__).parents[1], Path(folder, "code")
+        codes = Path(__file__).parents[1], checkout(options.commit, Path(folder, "code"))
         homes = Path(folder, "ours"), Path(folder, "theirs")
-        subprocess.run(["git", "clone", "-q", "--no-checkout", *codes], check=True)
-        subprocess.run(["git", "checkout", "-q", options.commit], cwd=codes[1], check=True)
         for name, case in networks.chosen(networks.CASES, options.only).items():
             builders = {n: partial(build_seconds, codes[n], homes[n], case) for n in range(2)}
             for n, rounds in interleave(builders, BUILD_ROUNDS).items():

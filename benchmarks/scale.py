@@ -2,32 +2,25 @@
 
 import argparse
 import hashlib
-import json
 import os
 import random
-import resource
 import statistics
-import subprocess
 import tempfile
 import time
-from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
+from contextlib import ExitStack, contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
 
 import httpx
-import psycopg
 
+from benchmarks.farms import Kernels, Run, clients_cpu_seconds, new_farm, query, submit, warm_farm
 from benchmarks.harness import interleave, print_table, ratios
 from benchmarks.varied_kernels import varied_kernels, write_kernels
 from farm.models import compilers
 from farm.runtime.threads import usable_cpus
 from farm.workers import fingerprints
-from scripts.cluster import FARM, Cluster
-from scripts.servers import Postgres, Redis
+from scripts.servers import Postgres
 
 PARTS = ("throughput", "growth", "lookup")
 TARGET = "x86-64-v3"
@@ -42,94 +35,19 @@ FROM generate_series(0, %(count)s::bigint - 1) AS number,
 """
 
 
-class Kernels(NamedTuple):
-    folder: Path
-    count: int
-
-
-class Run(NamedTuple):
-    seconds: float
-    cpu: dict  # seconds, by component
-    jobs: int
-
-
-def query(url, statement, parameters=None):
-    with psycopg.connect(url, autocommit=True) as db:
-        cursor = db.execute(statement, parameters)
-        return cursor.description and cursor.fetchone()[0]
-
-
-def cpu_seconds(root):
-    """Of a process and all its descendants, living or reaped."""
-    children, ticks = defaultdict(list), {}
-    for path in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError):
-            fields = (path / "stat").read_text().rpartition(")")[2].split()
-            children[int(fields[1])].append(int(path.name))
-            ticks[int(path.name)] = sum(map(int, fields[11:15]))
-    family = [root]
-    for pid in family:
-        family += children[pid]
-    return sum(ticks[pid] for pid in family) / os.sysconf("SC_CLK_TCK")
-
-
-def clients_cpu_seconds():
-    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-
-
-def submit(kernels, settings):
-    """The seconds that `farm submit` takes, from an empty home."""
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("FARM_")}
-    with tempfile.TemporaryDirectory() as home:
-        start = time.perf_counter()
-        command = [*FARM, "submit", kernels.folder, "--json"]
-        summary = json.loads(
-            subprocess.check_output(command, env=environment | settings | {"FARM_HOME": home})
-        )
-        seconds = time.perf_counter() - start
-    assert summary["built"] == summary["kernels"] == kernels.count, "some were not distinct, or not built"
-    return seconds
-
-
 def run_embedded(kernels):
     before = clients_cpu_seconds()
     return Run(submit(kernels, {}), {"Embedded mode, in all": clients_cpu_seconds() - before}, jobs=0)
 
 
-@contextmanager
-def new_cluster(postgres):
-    with (
-        tempfile.TemporaryDirectory() as logs,
-        Redis.temporary() as redis,
-        Cluster(Path(logs), postgres.new_database(), redis.url) as cluster,
-    ):
-        yield cluster, redis
-
-
 def run_farm(postgres, warm_up, kernels, behind=None):
-    """On a new farm with a worker process for each core. Gives the seconds of the batch `behind` too."""
-    with new_cluster(postgres) as (cluster, redis), ThreadPoolExecutor() as threads:
-        submit(warm_up, cluster.up(concurrency=usable_cpus()).env)
-        components = {
-            "Service": cluster.processes["serve-1"],
-            "Scheduler": cluster.processes["scheduler-1"],
-            "Workers": cluster.processes["worker-1"],
-            "PostgreSQL": postgres.process,
-            "Redis": redis.process,
-        }
-
-        def cpu():
-            return {"Client": clients_cpu_seconds()} | {k: cpu_seconds(x.pid) for k, x in components.items()}
-
-        count_jobs = partial(query, cluster.database_url, "SELECT count(*) FROM jobs")
-        jobs_before, cpu_before = count_jobs(), cpu()
-        batch = threads.submit(submit, kernels, cluster.env)
-        while behind and count_jobs() == jobs_before and not batch.done():
+    """Also gives the seconds of the batch `behind`."""
+    with warm_farm(postgres, warm_up) as farm, ThreadPoolExecutor() as threads:
+        jobs_before, batch = farm.jobs(), threads.submit(farm.run, kernels)
+        while behind and farm.jobs() == jobs_before and not batch.done():
             time.sleep(0.5)
-        behind_seconds = behind and submit(behind, cluster.env)
-        seconds = batch.result()
-        used = {name: total - cpu_before[name] for name, total in cpu().items()}
-        return Run(seconds, used, count_jobs() - jobs_before), behind_seconds
+        behind_seconds = behind and submit(behind, farm.cluster.env)
+        return batch.result(), behind_seconds
 
 
 def print_costs(kernels, farm, *others):
@@ -185,7 +103,8 @@ def batches(postgres, options):
 @contextmanager
 def looking_up(postgres, count):
     """Yields a function that times a GET of one of `count` artifacts, chosen at random."""
-    with new_cluster(postgres) as (cluster, _):
+    with new_farm(postgres) as farm:
+        cluster = farm.cluster
         cluster.run("db", "upgrade")
         compiler = compilers.fingerprint(fingerprints.current().compiler, TARGET)
         values = {"count": count, "target": TARGET, "compiler": compiler}

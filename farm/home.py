@@ -7,6 +7,8 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+import xxhash
+
 from farm.runtime.files import replacing
 
 
@@ -22,6 +24,15 @@ def write_whole(path: Path, data: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as file:
         file.write(data)
+
+
+def file_digest(path: Path) -> str:
+    """A file's hash, or "" for something that cannot be read twice, such as a pipe."""
+    with suppress(OSError, ValueError):
+        if path.is_file():
+            with path.open("rb", buffering=0) as file:
+                return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+    return ""
 
 
 def remove_damaged_copies() -> list[Path]:

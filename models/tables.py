@@ -6,6 +6,7 @@ Hashed JSON is stored as bytes, since JSON columns respell it. Times are Unix se
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 import msgspec
@@ -36,8 +37,12 @@ def checksummed_columns(table: Table) -> list[Column[Any]]:
 
 def row_checksum(table: Table, row: Mapping[str, object]) -> str:
     """A checksum that ties a row's contents to its key, since a damaged index may lead to another row."""
-    values = [row.get(column.name) for column in checksummed_columns(table)]
-    return xxhash.xxh3_64_hexdigest(msgspec.msgpack.encode(values))
+    return xxhash.xxh3_64_hexdigest(msgspec.msgpack.encode([row.get(name) for name in _covered(table)]))
+
+
+@cache
+def _covered(table: Table) -> list[str]:
+    return [column.name for column in checksummed_columns(table)]
 
 
 def _checksum_column(*covered: str) -> Column[str]:
@@ -130,6 +135,7 @@ artifacts = Table(
     Column("code", LargeBinary, nullable=False),  # last, so that SQLite reads the others without it
     Index("artifacts_by_use", "used_at", "kernel"),
     Index("artifacts_by_builder", "builder"),
+    Index("artifacts_by_digest", "digest"),
 )
 
 # The search for a kernel's best schedule on one CPU model. It outlives the compiler that it was made with.
@@ -168,7 +174,7 @@ batches = Table(
     Column("abi", Integer, nullable=False),  # the version of its artifacts' calling convention
     Column("owner", Text),  # the name of the token that submitted it
     Column("driver", Text),  # the worker that advances it, where no scheduler does
-    Column("scheduler", Text),  # the one that advances it, for as long as that one's lease lasts
+    Column("scheduler", Text),  # the one that leads it, for as long as that one's lease lasts
     Column("tries", Integer, nullable=False),  # takeovers and failures since it last advanced
     Column("error", JSON(none_as_null=True)),  # the last of those failures
     # Running totals, so that following a batch costs the same whatever its size.
@@ -207,6 +213,8 @@ entries = Table(
     Column("target", Text, nullable=False),
     Column("state", Text, nullable=False),
     Column("error", JSON(none_as_null=True)),
+    # It is resolved again once at most so many of its jobs are unfinished.
+    Column("max_unfinished", Integer, nullable=False, server_default="0"),
     Index("entries_by_state", "batch", "state", "position"),
     Index("entries_by_graph", "graph"),
 )

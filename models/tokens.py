@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, Row, exists, func, select
+from sqlalchemy import Connection, Executable, Row, exists, func, select
 
 from farm.errors import FarmError, UsageError
 from farm.ir.document import digest
-from farm.models.storage.sql import now, upsert
+from farm.models.storage.sql import now, prepared, upsert
 from farm.models.tables import tokens
 
 
@@ -59,7 +59,12 @@ def read_all(db: Connection) -> Sequence[Row[*tuple[Any, ...]]]:
 
 
 def any_created(db: Connection) -> bool:
-    return bool(db.scalar(select(exists(select(tokens.c.name)))))
+    return bool(_any(db).scalar())
+
+
+@prepared
+def _any(_: Connection) -> Executable:
+    return select(exists(select(tokens.c.name)))
 
 
 def pass_of(token: str) -> str:
@@ -75,9 +80,13 @@ def holder(db: Connection, token: str) -> Holder | None:
 
 
 def pass_holder(db: Connection, its_pass: str) -> Holder | None:
-    valid = select(tokens).where(tokens.c.digest == digest(its_pass.encode()), tokens.c.revoked_at.is_(None))
-    row = db.execute(valid).first()
+    row = _valid(db, digest(its_pass.encode())).first()
     return Holder(row.name, Role[row.role]) if row else None
+
+
+@prepared
+def _valid(_: Connection, its_digest: str) -> Executable:
+    return select(tokens).where(tokens.c.digest == its_digest, tokens.c.revoked_at.is_(None))
 
 
 def _checked(name: str) -> str:

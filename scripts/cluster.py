@@ -24,6 +24,8 @@ class Cluster:
         folder.mkdir(parents=True, exist_ok=True)
         self.folder = folder
         self.database_url, self.broker_url = database_url, broker_url
+        self.pooled_url = database_url  # what workers connect to, which may be a PgBouncer
+        self.code: Path | None = None  # a folder with another copy of the package, to run instead
         self.port = port or free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.processes: dict[str, Process] = {}  # by names such as "worker-2"
@@ -54,7 +56,7 @@ class Cluster:
 
     def run(self, *arguments: str) -> str:
         """The output of an operator's command."""
-        return subprocess.check_output([*FARM, *arguments], env=self.server_env, text=True)
+        return subprocess.check_output([*FARM, *arguments], env=self.server_env, cwd=self.code, text=True)
 
     def up(self, workers: int = 1, concurrency: int = 1) -> Cluster:
         """A whole farm."""
@@ -66,12 +68,15 @@ class Cluster:
         return self
 
     def start(self, command: str, *arguments: object, code: Path | None = None) -> Process:
-        """Start `farm COMMAND`. `code` is a folder with another copy of the package."""
+        """Start `farm COMMAND`. `code` overrides the cluster's."""
         self._started[command] += 1
         name = f"{command}-{self._started[command]}"
+        environment = self.server_env | (
+            {"FARM_DATABASE_URL": self.pooled_url} if command == "worker" else {}
+        )
         # `python -m` looks in the working folder first.
         self.processes[name] = Process(
-            [*FARM, command, *arguments], self.folder / f"{name}.log", env=self.server_env, cwd=code
+            [*FARM, command, *arguments], self.folder / f"{name}.log", env=environment, cwd=code or self.code
         )
         return self.processes[name]
 

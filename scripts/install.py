@@ -11,7 +11,12 @@ from scripts.servers import CONDA_PREFIX, find_program
 
 # Debian 12's docker-compose is the old Python one, which cannot read our file.
 SERVERS = {"initdb": "postgresql", "redis-server": "redis-server"}
-DEBIAN = SERVERS | {"chromium": "chromium", "promtool": "prometheus"}
+DEBIAN = SERVERS | {
+    "chromium": "chromium",
+    "promtool": "prometheus",
+    "pgbouncer": "pgbouncer",
+    "nginx": "nginx-light",
+}
 CONDA_FORGE = SERVERS | {"docker-compose": "docker-compose"}
 
 

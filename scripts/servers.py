@@ -1,4 +1,4 @@
-"""PostgreSQL and Redis on loopback, each with a password and a folder of its own.
+"""PostgreSQL, PgBouncer and Redis on loopback, each with a password and a folder of its own.
 
 A server keeps its address and its folder when it is started again.
 """
@@ -28,9 +28,9 @@ CONDA_PREFIX = Path(sys.prefix) / "servers"
 
 
 def find_program(name: str) -> Path | None:
-    """Where `make test` installs it, on PATH, or where Debian keeps PostgreSQL."""
+    """Where `make test` installs it, on PATH, or where Debian keeps servers."""
     debian = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
-    folders = [CONDA_PREFIX / "bin", *os.get_exec_path(), *debian]
+    folders = [CONDA_PREFIX / "bin", *os.get_exec_path(), *debian, "/usr/sbin"]
     found = shutil.which(name, path=os.pathsep.join(map(str, folders)))
     return Path(found) if found else None
 
@@ -77,6 +77,15 @@ class Server(ABC):
         if self.process:
             self.process.kill()
 
+    def _unprivileged(self) -> dict[str, Any]:
+        """`Popen`'s options for a server that refuses to run as root."""
+        if os.geteuid() != 0:
+            return {"cwd": "/"}
+        nobody = pwd.getpwnam("nobody")
+        for path in (self.folder, self._password_file):
+            os.chown(path, nobody.pw_uid, nobody.pw_gid)
+        return {"cwd": "/", "user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+
     @abstractmethod
     def _launch(self) -> Process: ...
 
@@ -103,12 +112,7 @@ class Postgres(Server):
         return f"postgresql://farm:{self.password}@127.0.0.1:{self.port}/{database}"
 
     def _launch(self) -> Process:
-        options: dict[str, Any] = {"cwd": "/"}
-        if os.geteuid() == 0:  # PostgreSQL refuses to run as root
-            nobody = pwd.getpwnam("nobody")
-            options |= {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
-            for path in (self.folder, self._password_file):
-                os.chown(path, nobody.pw_uid, nobody.pw_gid)
+        options = self._unprivileged()
         data = self.folder.absolute() / "data"
         if not data.exists():
             initdb = [str(self.program), f"--pgdata={data}", "--username=farm", "--auth=scram-sha-256"]
@@ -122,11 +126,50 @@ class Postgres(Server):
         return Process(postgres, self.folder / "postgres.log", fatal=signal.SIGQUIT, **options)
 
     def _answers(self) -> bool:
-        try:
-            psycopg.connect(self.url).close()
-        except psycopg.OperationalError:
-            return False
-        return True
+        return _accepts(self.url)
+
+
+class PgBouncer(Server):
+    """Lends a few connections to PostgreSQL, a transaction at a time, with the settings that Compose uses."""
+
+    program_name = "pgbouncer"
+
+    def __init__(self, folder: Path, *, postgres: Postgres) -> None:
+        super().__init__(folder)
+        self._postgres = postgres
+
+    def url_for(self, database_url: str) -> str:
+        return database_url.replace(f":{self._postgres.port}/", f":{self.port}/")
+
+    def _launch(self) -> Process:
+        script = Path(__file__).with_name("pgbouncer.sh")
+        environment = {
+            "PATH": f"{self.program.parent}:{os.defpath}",
+            "TMPDIR": str(self.folder.absolute()),
+            "POSTGRES_PASSWORD": self._postgres.password,
+        }
+        command = [
+            "sh",
+            "-c",
+            script.read_text(),
+            "sh",
+            "127.0.0.1",
+            self.port,
+            "127.0.0.1",
+            self._postgres.port,
+        ]
+        return Process(command, self.folder / "pgbouncer.log", env=environment, **self._unprivileged())
+
+    def _answers(self) -> bool:
+        return _accepts(self.url_for(self._postgres.url))
+
+
+def _accepts(database_url: str) -> bool:
+    try:
+        psycopg.connect(database_url).close()
+    except psycopg.OperationalError:
+        return False
+    return True
 
 
 class Redis(Server):

@@ -22,6 +22,7 @@ def home(tmp_path, monkeypatch):
         "FARM_BROKER_URL",
         "FARM_THREADS",
         "FARM_CACHE_SIZE",
+        "FARM_KEEP_WEIGHTS",
     ):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("FARM_HOME", str(tmp_path / "home"))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import gc
 import logging
 import os
 import sys
@@ -17,6 +18,7 @@ from typing import TypeVar
 from billiard.process import current_process
 from celery import signals
 
+from farm.compiler.codegen import llvm
 from farm.errors import FarmError
 from farm.models.queue import jobs as job_rows
 from farm.models.queue.jobs import Kind
@@ -46,6 +48,7 @@ def run_worker(database_url: str, broker_url: str, *, kinds: Sequence[Kind], con
     # Now, so that the code is what was fingerprinted even if an upgrade replaces the files later.
     for module in chain.from_iterable(fingerprints.ROOTS.values()):
         import_module(module)
+    llvm.binding()  # once for the whole pool, and not during each process's first build
     database = Database.from_url(database_url, connections=1)
     with closing(database):  # a connection must not cross a fork
         patiently(database.check)
@@ -70,6 +73,7 @@ def run_worker(database_url: str, broker_url: str, *, kinds: Sequence[Kind], con
     )
     # Celery writes of signals straight to standard output, which would put plain text into the log.
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    gc.freeze()  # or each forked process's collector would copy every page of ours
     worker.start()
     if worker.exitcode:
         raise SystemExit(worker.exitcode)

@@ -7,19 +7,22 @@ under limits of time and memory, and only for as long as somebody wants the resu
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from importlib import import_module
-from typing import TypeVar
+from typing import Any, TypeAlias, TypeVar
 
+from farm.errors import FarmError, contained
 from farm.workers import fingerprints
 from farm.workers.children import Child, Pool, Task
 
 T = TypeVar("T")
+Call: TypeAlias = tuple[bytes, *tuple[Any, ...]]  # a document, and any other arguments
 
 MAX_SECONDS, MAX_BYTES = 300, 4 << 30  # for one graph: several times what the largest allowed one needs
 _NICENESS = 15
+_GROUP_BYTES, _GROUP_SECONDS = 32 << 10, 5
 
 _poll: ContextVar[Callable[[], None] | None] = ContextVar("poll", default=None)
 
@@ -55,13 +58,49 @@ def confining(poll: Callable[[], None]) -> Iterator[None]:
         _poll.reset(token)
 
 
-def confined(doing: str, function: Callable[..., T], *arguments: object) -> T:
+def confined(doing: str, function: Callable[..., T], *arguments: object, seconds: float | None = None) -> T:
     """Call a pure function that a module defines. `doing` names the work in an error."""
     if (poll := _poll.get()) is None:
         return function(*arguments)
     poll()
     with _children.borrowed() as child:
-        return child.call(Task(doing, MAX_SECONDS, MAX_BYTES), function, *arguments, poll=poll)
+        return child.call(
+            Task(doing, min(seconds or MAX_SECONDS, MAX_SECONDS), MAX_BYTES), function, *arguments, poll=poll
+        )
+
+
+def confined_each(doing: str, function: Callable[..., T], calls: Iterable[Call]) -> Iterator[T | FarmError]:
+    """The result or the error of each call, made as it is asked for.
+
+    Small documents go to the child in groups, since a trip there costs half as much as planning one. If a
+    group fails or is slow, its calls are made again one by one, so that only the guilty one is blamed.
+    """
+    for group in _groups(calls) if _poll.get() else ([call] for call in calls):
+        with suppress(FarmError):
+            if len(group) > 1:
+                yield from confined(doing, _call_all, function, group, seconds=_GROUP_SECONDS)
+                continue
+        for call in group:
+            try:
+                with contained():
+                    result: T | FarmError = confined(doing, function, *call)
+            except FarmError as error:
+                result = error
+            yield result
+
+
+def _groups(calls: Iterable[Call]) -> Iterator[list[Call]]:
+    group: list[Call] = []
+    for call in calls:
+        if group and sum(len(x[0]) for x in (*group, call)) > _GROUP_BYTES:
+            yield group
+            group = []
+        group.append(call)
+    yield group
+
+
+def _call_all(function: Callable[..., T], calls: Sequence[Call]) -> list[T]:
+    return [function(*call) for call in calls]
 
 
 def checkpoint() -> None:

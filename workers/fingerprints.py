@@ -21,13 +21,15 @@ from farm.workers.sources import Memo, Summary
 PACKAGE = Path(__file__).parents[1]
 MEMO = "fingerprints.memo"
 
-# A fingerprint covers these modules and all that they import. Each back end's includes the verifier, because
-# an artifact's verdict is stored with it.
+# A fingerprint covers these modules and all that they import. Each back end's ends with its verifier's,
+# because an artifact's verdict is stored with it.
 ROOTS = {
     "planner": ("farm.planner.planning",),
     "expander": ("farm.workers.generate",),
-    "cpu": ("farm.compiler.cpu", "farm.compiler.cpu.runner", "farm.workers.verify.verifier"),
-    "gpu": ("farm.compiler.gpu", "farm.workers.verify.verifier", "farm.runtime.cuda.call"),
+    "cpu": ("farm.compiler.cpu", "farm.compiler.cpu.runner"),
+    "gpu": ("farm.compiler.gpu",),
+    "cpu verifier": ("farm.workers.verify.verifier",),
+    "gpu verifier": ("farm.workers.verify.verifier", "farm.runtime.cuda.call"),
 }
 # These only report errors, so importing them changes no result.
 _IGNORED = ("farm.errors.", "farm.versions.", "farm.runtime.loader.undefined_symbols.")
@@ -74,11 +76,13 @@ def of_package(root: Path, memo: Memo | None = None) -> Fingerprints:
         parts = msgspec.json.encode([package.covered(ROOTS[name]), *data], order="deterministic")
         return hashlib.sha256(parts).hexdigest()[:16]
 
-    # The table of targets counts as data, so that one back end's rows stay out of another's fingerprint.
-    backends = {
-        name: fingerprint(name, llvmlite.__version__, [x for x in BUILDABLE.values() if x.backend == name])
-        for name in compilers.BACKENDS
-    }
+    def of_backend(name: str) -> str:
+        # The table of targets counts as data, so that one back end's rows stay out of another's fingerprint.
+        targets = [x for x in BUILDABLE.values() if x.backend == name]
+        verifier = fingerprint(f"{name} verifier")[: compilers.VERIFIER_DIGITS]
+        return fingerprint(name, llvmlite.__version__, targets, verifier)[: -len(verifier)] + verifier
+
+    backends = {name: of_backend(name) for name in compilers.BACKENDS}
     return Fingerprints(fingerprint("planner"), fingerprint("expander"), compilers.name(backends))
 
 

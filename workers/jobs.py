@@ -13,14 +13,16 @@ from typing import Any, NamedTuple
 import msgspec
 
 from farm.errors import FarmError, GpuUnavailable, Unverifiable, Unwritable, contained
+from farm.ir.document import digest
 from farm.models import cache
+from farm.models.cache.summaries import summarise
 from farm.models.queue import jobs, workers
 from farm.models.queue.jobs import Job, Kind, Offer
 from farm.models.queue.workers import Worker
 from farm.models.storage.database import Database, DatabaseUnavailable
-from farm.models.storage.sql import notify
+from farm.models.storage.sql import NEWS, PROGRESS, notify
 from farm.runtime.keys import RUNNER, ArtifactKey
-from farm.runtime.targets import BUILDABLE, best_target
+from farm.runtime.targets import BUILDABLE, Target, best_target
 from farm.workers import fingerprints
 from farm.workers.verify.gpu import GpuVerifier
 
@@ -28,7 +30,7 @@ CHUNK = 16
 LEASE_SECONDS = 20.0
 JOB_SECONDS = 300.0
 STUCK_SECONDS = 120.0  # without progress, after which a scheduler or the service counts as stuck
-_WATCH_SECONDS = 0.75  # between looks at whether running jobs are still wanted
+_WATCH_SECONDS = 1.5  # between looks at whether running jobs are still wanted
 _STDERR = 2
 
 
@@ -50,22 +52,22 @@ def heartbeat_seconds() -> float:
 
 
 @contextmanager
-def _repeating(action: Callable[[], None], seconds: float) -> Iterator[None]:
-    """Call `action` on a thread. The worker's own next query reports a database that stays out of order."""
-    stopped = threading.Event()
+def repeating(action: Callable[[], None], seconds: float) -> Iterator[None]:
+    """Call `action` on a thread. The caller's own next query reports a database that stays out of order."""
+    stopped, acting = threading.Event(), threading.Lock()
 
     def repeat() -> None:
         while not stopped.wait(seconds):
-            with suppress(FarmError):
-                action()
+            with acting, suppress(FarmError):
+                if not stopped.is_set():
+                    action()
 
-    thread = threading.Thread(target=repeat, daemon=True)
-    thread.start()
+    threading.Thread(target=repeat, daemon=True).start()
     try:
         yield
     finally:
-        stopped.set()
-        thread.join()
+        with acting:
+            stopped.set()
 
 
 @contextmanager
@@ -73,14 +75,14 @@ def leased(database: Database, worker: Worker) -> Iterator[None]:
     """Keep a worker's lease alive, and hand its jobs back when it stops."""
 
     def renew() -> None:
-        with database.writing() as db:
+        with database.writing(durable=False) as db:
             workers.register(db, worker, LEASE_SECONDS)
 
     with database.writing() as db:
         workers.register(db, worker, LEASE_SECONDS)
         notify(db)
     try:
-        with _repeating(renew, heartbeat_seconds()):
+        with repeating(renew, heartbeat_seconds()):
             yield
     finally:
         # If this fails, the lease runs out instead.
@@ -94,7 +96,7 @@ def claim(
     database: Database, worker: Worker, offer: Offer, *, retries: bool, limit: int = CHUNK
 ) -> dict[int, Job]:
     """Claim a chunk of the offered jobs. A job that may have crashed a worker is claimed alone."""
-    with database.writing() as db:
+    with database.writing(durable=False) as db:
         workers.register(db, worker, LEASE_SECONDS)
         chunk = jobs.claim(db, worker.id, worker.queues, offer, limit, retry=False)
         if retries and not chunk:
@@ -119,21 +121,24 @@ def produce(database: Database, worker: Worker, chunk: Mapping[int, Job], *, exp
             db, (job.subject for job in of_kind[Kind.BUILD] + of_kind[Kind.VERIFY])
         )
         code = cache.read_code(db, compiler, (job.artifact for job in of_kind[Kind.VERIFY]))
+        verdicts = cache.verdicts_by_digest(db, compiler, {job.artifact for job in of_kind[Kind.VERIFY]})
 
     unwanted: set[int] = set()
     products, done, errors, _ = results = Results({}, {}, {}, unwanted)
     running = None
+    watched = next(iter(chunk), None)  # the job that was running at the last look
 
     def watch() -> None:
-        was_unwanted = running in unwanted
+        nonlocal watched
         with database.reading() as db:
             unwanted.update(jobs.unwanted(db, chunk))
-        if expendable and was_unwanted:  # nothing else stops LLVM, NumPy or a kernel
+        is_long, watched = running == watched, running
+        if expendable and is_long and running in unwanted:  # nothing else stops LLVM, NumPy or a kernel
             commit(database, worker, Results(dict(products), dict(done), dict(errors), unwanted))
             os._exit(0)
 
     gpu = GpuVerifier(0.9 * JOB_SECONDS)  # a hung kernel ends its child before us
-    with closing(gpu), _repeating(watch, _WATCH_SECONDS):
+    with closing(gpu), repeating(watch, _WATCH_SECONDS):
         for job_id, job in chunk.items():
             if job_id in unwanted:
                 continue
@@ -144,7 +149,7 @@ def produce(database: Database, worker: Worker, chunk: Mapping[int, Job], *, exp
             start = time.perf_counter()
             try:
                 with contained(), _protection(job, expendable):
-                    products[job] = _produce(job, documents, code, gpu)
+                    products[job] = _produce(job, documents, code, verdicts.get(job.artifact, {}), gpu)
                 done[job_id] = time.perf_counter() - start
             except FarmError as error:
                 errors[job_id] = error
@@ -165,13 +170,13 @@ def commit(database: Database, worker: Worker, results: Results) -> None:
         cache.add_verdicts(db, compiler, made(Kind.VERIFY))
         for job in sorted(job for job in products if job.schedule):
             cache.add_tuned(db, compiler, worker.id, job.artifact, products[job])
-        jobs.finish(db, done, seconds=done)
+        jobs.finish(db, list(done), seconds=done)
         for job_id, failure in errors.items():
             settle = jobs.retry if isinstance(failure, GpuUnavailable) else jobs.fail
             settle(db, worker.id, job_id, failure)
         if unwanted:
             jobs.hand_back(db, worker.id)
-        notify(db)
+        notify(db, NEWS, PROGRESS)
 
 
 def _protection(job: Job, expendable: bool) -> AbstractContextManager[None]:
@@ -200,33 +205,46 @@ def time_limit() -> Iterator[None]:
 
 
 def _produce(
-    job: Job, documents: Mapping[str, bytes], code: Mapping[ArtifactKey, bytes], gpu: GpuVerifier
+    job: Job,
+    documents: Mapping[str, bytes],
+    code: Mapping[ArtifactKey, bytes],
+    verdicts: Mapping[str, cache.Verdict],
+    gpu: GpuVerifier,
 ) -> object:
+    """`verdicts` has those of the job's kernel and target, by the digest of the code."""
     # Each import waits for the first job that needs it: a cached batch loads no LLVM.
+    document = b"" if job.subject == RUNNER else documents[job.subject]
     if job.kind is Kind.GENERATE:
         from farm.workers.generate import generate
 
-        kernel, binding = generate(documents[job.subject])
-        return kernel, msgspec.json.encode(binding)
-    if job.kind is Kind.VERIFY:
-        from farm.workers.verify.verifier import verify
+        kernel, binding = generate(document)
+        return cache.Generated(kernel, msgspec.json.encode(binding), summarise(document).ops)
+    if job.kind is Kind.BUILD:
+        return timed_build(job, document, job.schedule)
 
-        target = BUILDABLE[job.target]
-        if not target.is_gpu:
-            best_target([target.name])  # a CPU that cannot run the code must give no verdict on it
-        if not job.schedule:
-            try:
-                return (gpu.verify if target.is_gpu else verify)(
-                    documents[job.subject], code[job.artifact], target
-                )
-            except Unverifiable as reason:  # stored, so that nobody tries again
-                return reason
+    target = BUILDABLE[job.target]
+    if not target.is_gpu:
+        best_target([target.name])  # a CPU that cannot run the code must give no verdict on it
+    if not job.schedule:
         try:
-            built = timed_build(job, documents[job.subject], job.schedule)
-            return cache.Tuned(job.schedule, built, verify(documents[job.subject], built.code, target))
-        except FarmError as error:  # the schedule no longer fits, which is stored so that nobody tries again
-            return cache.Tuned(job.schedule, cache.Built(b"", 0), error.message)
-    return timed_build(job, b"" if job.subject == RUNNER else documents[job.subject], job.schedule)
+            return _fault(document, code[job.artifact], target, verdicts, gpu)
+        except Unverifiable as reason:  # stored, so that nobody tries again
+            return reason
+    try:
+        built = timed_build(job, document, job.schedule)
+        return cache.Tuned(job.schedule, built, _fault(document, built.code, target, verdicts, gpu))
+    except FarmError as error:  # the schedule no longer fits, which is stored so that nobody tries again
+        return cache.Tuned(job.schedule, cache.Built(b"", 0), error.message)
+
+
+def _fault(
+    kernel: bytes, code: bytes, target: Target, verdicts: Mapping[str, cache.Verdict], gpu: GpuVerifier
+) -> str | None:
+    from farm.workers.verify.verifier import verify
+
+    if (known := verdicts.get(digest(code))) and known.passed is not None:
+        return known.fault
+    return (gpu.verify if target.is_gpu else verify)(kernel, code, target)
 
 
 def timed_build(job: Job, kernel: bytes, schedule: str) -> cache.Built:

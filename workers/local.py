@@ -1,4 +1,4 @@
-"""Workers on this machine. Run as a module, it is one more process that helps with a batch."""
+"""Workers on this machine. Run as a module, it is one more process that takes jobs."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ from farm.runtime.targets import BUILDABLE, runnable_targets, runnable_variants
 from farm.workers import fingerprints, jobs
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 0.25
+_PIPE_BYTES = 1 << 20  # more than a pipe holds
 
 
 def longer(pause: float) -> float:
@@ -100,80 +101,120 @@ def _is_locked(path: Path) -> bool:
 
 
 class ProcessPool:
-    """Processes that take a batch's jobs. Each stops when its standard input closes, as it does if we die."""
+    """Processes that take jobs. Each stops when its standard input closes, as it does if we die.
 
-    def __init__(self, home: Path, batch: str) -> None:
-        self._home, self._batch, self._role = home, batch, "build"
+    A line on its input names the batch to look at, and it writes a line when it starts and after each chunk.
+    """
+
+    def __init__(self, home: Path) -> None:
+        self._home, self._role = home, "build"
         self._processes: list[subprocess.Popen[bytes]] = []
+        self._started: set[subprocess.Popen[bytes]] = set()
 
-    def grow_to(self, size: int) -> None:
-        for process in [process for process in self._processes if process.poll() is not None]:
-            self._processes.remove(process)
-            started, _ = process.communicate()
-            # One that a job killed is replaced. One that never started would only fail again.
-            if not started:
-                raise FarmError(f"a worker process could not start: its exit status was {process.returncode}")
+    def build(self, batch: str, size: int) -> None:
+        """Have at least `size` processes look for the batch's jobs."""
+        self._offer("build", batch, size)
+
+    def tune(self, batch: str) -> None:
+        """Keep just one process, which tunes: a candidate may crash it, and others would be noise."""
+        self._offer("tune", batch, 1)
+
+    def _offer(self, role: str, batch: str, size: int) -> None:
+        if role != self._role:
+            self.drain()
+            self._role = role
+        self.wait(0)
         while len(self._processes) < size:
             self._processes.append(self._start())
+        for process in self._processes:
+            assert process.stdin
+            with suppress(BrokenPipeError, BlockingIOError):  # it has died, or been stopped
+                os.write(process.stdin.fileno(), f"{batch}\n".encode())
 
-    def tune(self) -> None:
-        """Keep just one process, which tunes: a candidate may crash it, and others would be noise."""
-        if self._role != "tune":
-            self.drain()
-            self._role = "tune"
-        self.grow_to(1)
+    def wait(self, seconds: float) -> None:
+        """Until a process has finished a chunk or has died, or for so many seconds."""
+        by_pipe, readable = {x.stdout.fileno(): x for x in self._processes if x.stdout}, select.poll()
+        for pipe in by_pipe:
+            readable.register(pipe, select.POLLIN)
+        for pipe, _ in readable.poll(1000 * seconds):
+            process = by_pipe[pipe]
+            if os.read(pipe, _PIPE_BYTES):
+                self._started.add(process)
+                continue
+            # One that a job killed is replaced. One that never started would only fail again.
+            has_started = process in self._started
+            self._dismiss(process)
+            if not has_started:
+                raise FarmError(f"a worker process could not start: its exit status was {process.returncode}")
 
     def _start(self) -> subprocess.Popen[bytes]:
-        command, environment = invocation(
-            __name__, str(self._home), self._batch, self._role, *fingerprints.current()
-        )
-        return subprocess.Popen(
+        command, environment = invocation(__name__, str(self._home), self._role, *fingerprints.current())
+        process = subprocess.Popen(
             command,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=environment,
             process_group=0,  # Ctrl-C is ours to handle
         )
+        assert process.stdin
+        os.set_blocking(process.stdin.fileno(), False)
+        return process
 
-    def drain(self) -> None:
-        """Let each process finish its chunk: killing it would cost those jobs an attempt."""
-        while self._processes:
-            self._processes.pop().communicate()
+    def _dismiss(self, process: subprocess.Popen[bytes]) -> None:
+        self._processes.remove(process)
+        self._started.discard(process)
+        process.communicate()
+
+    def drain(self, keep: int = 0) -> None:
+        """Let all but so many processes finish their chunks: killing one would cost its jobs an attempt."""
+        for process in self._processes[keep:]:
+            self._dismiss(process)
 
     def close(self) -> None:
         for process in self._processes:
             process.kill()
-            process.communicate()
+        self.drain()
 
 
-def _is_dismissed(pause: float = 0) -> bool:
-    return bool(select.select([sys.stdin], [], [], pause)[0])
+class _Offers:
+    """A pool's process reads them from its standard input. Only the latest counts."""
+
+    batch = ""
+
+    def latest(self, *, wait: bool = False) -> str:
+        """The batch to work on, or "" once we are dismissed."""
+        while select.select([sys.stdin], [], [], None if wait else 0)[0]:
+            if not (lines := os.read(sys.stdin.fileno(), _PIPE_BYTES).split()):
+                return ""
+            self.batch, wait = lines[-1].decode(), False
+        return self.batch
 
 
-def _build(database: Database, worker: Worker, batch: str) -> bool:
+def _build(database: Database, worker: Worker, batch: str, _: _Offers) -> bool:
     if chunk := jobs.claim(database, worker, batch, retries=True):
         jobs.run(database, worker, chunk, expendable=True)
     return bool(chunk)
 
 
-def _tune(database: Database, worker: Worker, batch: str) -> bool:
+def _tune(database: Database, worker: Worker, batch: str, offers: _Offers) -> bool:
     from farm.workers.tuner import tuning
 
-    return tuning.take_turn(database, worker._replace(queues=tune_queues()), batch, _is_dismissed)
+    tuner = worker._replace(queues=tune_queues())
+    return tuning.take_turn(database, tuner, batch, lambda: offers.latest() != batch)
 
 
-def _help(home: Path, batch: str, role: str) -> None:
+def _help(home: Path, role: str) -> None:
     work = _tune if role == "tune" else _build
-    database = Database.in_folder(home)
+    database, offers, has_worked = Database.in_folder(home), _Offers(), False
     with local_worker(database, home) as worker:
-        print(worker.id, flush=True)
-        pause = 0.0
-        while not _is_dismissed(pause):
-            pause = 0 if work(database, worker, batch) else longer(pause)
+        print(flush=True)
+        while batch := offers.latest(wait=not has_worked):
+            if has_worked := work(database, worker, batch, offers):
+                print(flush=True)
 
 
 if __name__ == "__main__":
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # leave quietly if our parent has died already
-    if tuple(sys.argv[4:]) != fingerprints.current():
+    if tuple(sys.argv[3:]) != fingerprints.current():
         sys.exit("error: Kernel Farm's files have changed since this batch began")
-    _help(Path(sys.argv[1]), sys.argv[2], sys.argv[3])
+    _help(Path(sys.argv[1]), sys.argv[2])

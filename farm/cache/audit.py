@@ -16,7 +16,6 @@ from farm.models.cache.checksums import Damage
 from farm.models.queue.jobs import Job, Kind
 from farm.models.storage import scan
 from farm.models.storage.database import Database
-from farm.models.storage.sql import advisory_lock
 from farm.models.storage.sqlite import RESCUE_HINT, DatabaseDamaged
 from farm.models.tables import artifacts
 from farm.runtime.keys import RUNNER
@@ -41,7 +40,7 @@ def audit(database: Database, rebuild_for: str | None) -> Audit:
     done = Audit()
     ours = compilers.fingerprints(rebuild_for) if rebuild_for else []
     stored: list[tuple[Job, str]] = []
-    with database.reading() as db:
+    with database.reading(transaction=True) as db:
         if not scan.is_intact(db):
             raise DatabaseDamaged("the database fails SQLite's integrity check", hint=RESCUE_HINT)
         for table in records.TABLES.values():
@@ -57,7 +56,7 @@ def audit(database: Database, rebuild_for: str | None) -> Audit:
     if done.damaged or done.different:
         try:
             with database.writing() as db:
-                advisory_lock(db, "jobs")
+                cache.exclude_writers(db)
                 cache.remove_damaged(db, done.damaged)
                 _drop(db, done.different)
         except Unwritable:

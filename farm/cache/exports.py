@@ -58,7 +58,11 @@ class Imported:
 
 def write(database: Database, path: Path) -> Exported:
     done = Exported()
-    with database.reading() as db, accessing(path, "write", "export"), replacing(path) as file:
+    with (
+        database.reading(transaction=True) as db,
+        accessing(path, "write", "export"),
+        replacing(path) as file,
+    ):
         done.salvaged = not scan.is_intact(db)
         rows = scan.salvaged if done.salvaged else scan.in_order
         file.seek(_PREFIX.size)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from sqlalchemy import Connection, select
 
 from farm.cache.limits import HIGH_WATER, LOW_WATER
+from farm.models import cache
 from farm.models.cache import garbage
 from farm.models.reports import counters
 from farm.models.storage import space
@@ -48,7 +49,7 @@ def _remove(
     writing: Callable[[], AbstractContextManager[Connection]], limit: int, max_age: float
 ) -> Counter[str]:
     with writing() as db:
-        advisory_lock(db, "jobs")
+        cache.exclude_writers(db)
         began = float(db.execute(select(now(db))).scalar_one())
         removed = garbage.evict(db, max(0, began - max_age))
     allowed = HIGH_WATER * limit
@@ -61,14 +62,14 @@ def _remove(
                 return removed
             if until > began:  # or a busy farm could keep us here for ever
                 return removed
-            advisory_lock(db, "jobs")
+            cache.exclude_writers(db)
             removed += garbage.evict(db, until)
         allowed = LOW_WATER * limit
 
 
 def enforce(database: Database, limit: int) -> Collected | None:
     """Collect only if the cache is nearly full and something may go. Otherwise this takes no lock."""
-    with database.reading() as db:
+    with database.reading(transaction=True) as db:
         size = space.on_disk(db)
         if size <= HIGH_WATER * limit or garbage.horizon(db, 0, 0) is None:
             return None
@@ -88,5 +89,5 @@ def purge(database: Database, kernels: Collection[str], workers: Collection[str]
     with database.writing() as db:
         known = garbage.list_builders(db) if workers else []
         builders = [x for x in known if x in workers or x.rsplit("-", 2)[0] in workers]
-        advisory_lock(db, "jobs")
+        cache.exclude_writers(db)
         return garbage.purge(db, kernels, builders)

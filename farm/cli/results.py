@@ -23,12 +23,18 @@ _BUNDLES_LISTED = 10
 
 
 class Ended(NamedTuple):
-    progress: Progress
+    progress: Progress | None  # None if FARM_HOME could store no batch, and none was needed
     report: Report
     compiled: Sequence[Compiled]
     artifacts: Mapping[ArtifactKey, bytes]
     verify: bool
     tune: bool
+
+    @property
+    def state(self) -> str:
+        if self.progress:
+            return self.progress.state
+        return "failed" if any(each.variant.error for each in self.compiled) else "done"
 
 
 def conclude(ended: Ended, bundles: Sequence[Path] | None, start: float, *, as_json: bool) -> int:
@@ -36,7 +42,7 @@ def conclude(ended: Ended, bundles: Sequence[Path] | None, start: float, *, as_j
     results, shown = [], set[str]()
     for each, path in zip_longest(ended.compiled, bundles or ()):
         results += _results(each, ended.artifacts, path, shown)
-    batch, state, counts = ended.progress.batch, ended.progress.state, ended.report.counts
+    batch, state, counts = ended.progress and ended.progress.batch, ended.state, ended.report.counts
     graphs, seconds = sum(not each.variant.error for each in ended.compiled), time.perf_counter() - start
     if as_json:
         totals = {"batch": batch, "state": state, "graphs": graphs, **msgspec.structs.asdict(counts)}
@@ -44,7 +50,8 @@ def conclude(ended: Ended, bundles: Sequence[Path] | None, start: float, *, as_j
         totals |= {"tuned": tuning.pop("searches"), "tuning": tuning}
         show_json(totals | {"seconds": round(seconds, 3), "results": results})
     else:
-        show(f"batch {batch}: {counted(graphs, 'graph')}, {counted(counts.scopes, 'scope')}, {seconds:.2f} s")
+        title = f"batch {batch}" if batch else "from a read-only cache"
+        show(f"{title}: {counted(graphs, 'graph')}, {counted(counts.scopes, 'scope')}, {seconds:.2f} s")
         _show_summary(ended, results)
     return int(state == "cancelled" or any(result["error"] for result in results))
 
@@ -88,8 +95,8 @@ def kernels_line(counts: Counts, state: str) -> str:
 
 
 def _show_summary(ended: Ended, results: Sequence[dict[str, Any]]) -> None:
-    counts, cancelled = ended.report.counts, ended.progress.state == "cancelled"
-    show(kernels_line(counts, ended.progress.state))
+    counts, cancelled = ended.report.counts, ended.state == "cancelled"
+    show(kernels_line(counts, ended.state))
     if ended.verify:
         show(f"{counts.built + counts.cached - counts.unverified:,} passed verification")
     if counts.unverified:

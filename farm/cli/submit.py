@@ -14,6 +14,7 @@ from farm.client import saved_submissions, submission
 from farm.client.api import target_names
 from farm.client.connection import on_farm
 from farm.client.inputs import Variant, bundle_paths, read_variants
+from farm.errors import Unwritable
 from farm.formats import Options
 from farm.ir.lazy import cached_property
 from farm.protocol.messages import Farm
@@ -55,6 +56,15 @@ class Submission:
         saved_submissions.write(batch, self._variants, self._bundles)
         return batch
 
+    def _from_cache(self, farm: Farm, *, downloads: bool) -> Ended | None:
+        variants, targets = self._variants, self.targets
+        report = submission.in_place_of_a_batch(farm, variants, targets, self.cpu, verify=self.verify)
+        if report is None or self.tune_seconds:
+            return None
+        compiled = submission.match(variants, targets, report)
+        artifacts = submission.download(farm, report, compiled if downloads else ())
+        return Ended(None, report, compiled, artifacts, self.verify, tune=False)
+
     def leave(self) -> int:
         """Submit, and print the batch's id."""
         errors = [variant.error for variant in self._variants if variant.error]
@@ -75,7 +85,13 @@ class Submission:
             variants = self._variants
 
             def build(farm: Farm) -> Ended:
-                progress = submission.wait(farm, self._send(farm, detached=False), bar)
+                try:
+                    batch = self._send(farm, detached=False)
+                except Unwritable:
+                    if not (ended := self._from_cache(farm, downloads=bool(output))):
+                        raise
+                    return ended
+                progress = submission.wait(farm, batch, bar)
                 report = submission.final_report(farm, progress)
                 compiled = submission.match(variants, self.targets, report)
                 artifacts = submission.collect(farm, progress.batch, report, compiled if output else ())

@@ -9,15 +9,12 @@ from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from farm.client import submission
 from farm.client.connection import on_farm
-from farm.client.inputs import Variant, check_dim_names
-from farm.errors import FarmError, Unwritable, UsageError
+from farm.client.prepared import Prepared
+from farm.errors import FarmError, UsageError
 from farm.formats import Dims, Options
 from farm.ir import DType
-from farm.protocol.messages import Farm
-from farm.runtime.bundle import Bundle
-from farm.runtime.program import Program
+from farm.runtime.program import Program, placed_for_cpu
 from farm.runtime.seeds import checked_seed
 from farm.runtime.targets import target_named
 from farm.runtime.threads import thread_count
@@ -42,6 +39,8 @@ def compile(
 ) -> Program:
     """Compile an ONNX model or an AKG kernel, building only the kernels that the farm lacks.
 
+    The result is kept in FARM_HOME, weights included, unless FARM_KEEP_WEIGHTS is 0.
+
     `dims` gives a dimension a size or an inclusive range `(low, high)`; one left out stays dynamic.
     `target` may be several, for a program that will be saved and run on other machines.
     `outputs` chooses among the outputs. What they do not need is neither built nor run.
@@ -55,25 +54,17 @@ def compile(
     """
     targets, threads, dims = target_names(target), thread_count(threads), _checked_dims(dims)
     seed = checked_seed(seed)
-    variant = Variant.read(_checked_input(input), dims, checked_options(exact, outputs, state, cache_dtype))
-    if variant.error:
-        raise variant.error
-    check_dim_names([variant], dims)
+    source, options = _checked_input(input), checked_options(exact, outputs, state, cache_dtype)
+    prepared = Prepared(source, (sorted(dims.items()), options, targets, bool(verify)))
+    if bundle := prepared.load(lambda x: on_farm(lambda farm: farm.cached(x), local_fallback=local_fallback)):
+        return Program(placed_for_cpu(bundle), threads, seed)
 
-    def build(farm: Farm) -> Bundle:
-        try:
-            batch = submission.submit(farm, [variant], targets, verify=verify)
-            report = submission.final_report(farm, submission.wait(farm, batch))
-        except Unwritable:
-            report = submission.look_up(farm, [variant], targets)
-            if not all(outcome.plan for outcome in report.outcomes) or (verify and report.counts.unverified):
-                raise
-            [compiled] = submission.match([variant], targets, report)
-            return compiled.bundle(submission.download(farm, report, [compiled]))
-        [compiled] = submission.match([variant], targets, report)
-        return compiled.bundle(submission.collect(farm, batch, report, [compiled]))
+    from farm.client.compilation import compile_input  # the readers take longer to import than a load does
 
-    return Program(on_farm(build, local_fallback=local_fallback), threads, seed)
+    bundle = compile_input(
+        source, dims, options, targets, prepared, verify=verify, local_fallback=local_fallback
+    )
+    return Program(bundle, threads, seed)
 
 
 def target_names(targets: str | Sequence[str]) -> list[str]:

@@ -16,12 +16,17 @@ Result = TypeVar("Result")
 _log = logging.getLogger(__name__)
 
 
+def is_remote() -> bool:
+    return bool(os.environ.get("FARM_URL", "").strip())
+
+
 def connect() -> closing[Farm]:
-    if not (url := os.environ.get("FARM_URL", "").strip()):
+    if not is_remote():
         return _embedded()
     from farm.client.remote import RemoteFarm
 
-    return closing(RemoteFarm(url, os.environ.get("FARM_TOKEN", "").strip(), home()))
+    url, token = (os.environ.get(name, "").strip() for name in ("FARM_URL", "FARM_TOKEN"))
+    return closing(RemoteFarm(url, token, home()))
 
 
 def on_farm(work: Callable[[Farm], Result], *, local_fallback: bool) -> Result:

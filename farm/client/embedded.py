@@ -28,20 +28,21 @@ from farm.models.queue import drivers
 from farm.models.queue.jobs import count_queued
 from farm.models.queue.workers import Worker
 from farm.models.storage.database import Database
+from farm.models.storage.sql import NEWS
 from farm.protocol.explanations import Explanation, KernelDetails, View
 from farm.protocol.messages import ANY_CPU, Key, Listing, Manifest, Progress, Report, Request, Watch
 from farm.runtime.cuda import usable_targets
 from farm.runtime.keys import ArtifactKey
-from farm.runtime.targets import runnable_targets, runnable_variants, target_named
+from farm.runtime.targets import Target, runnable_targets, runnable_variants, target_named
 from farm.runtime.threads import usable_cpus
 from farm.scheduler import accounts, batches, listings, manifests
-from farm.scheduler.resolve import look_up, stamp
+from farm.scheduler.resolve import look_up, look_up_cached, stamp
 from farm.scheduler.retries import while_live
 from farm.workers import fingerprints, jobs, local
 from farm.workers.confinement import Unwanted, confining
 
 _JOBS_PER_PROCESS = 24  # about the kernels of a model that could be built while a process starts
-_SERVED_POLL_SECONDS = 0.1
+_SERVED_POLL_SECONDS = 0.5
 _RETRY_SECONDS = 5
 _log = logging.getLogger(__name__)
 
@@ -64,12 +65,18 @@ class EmbeddedFarm:
 
     def _stay_within(self, limit: int) -> None:
         try:
+            folders.trim_prepared(self._home, limit)
             if folders.size(self._home) > limits.HIGH_WATER * limit:
                 from farm.cache.gc import enforce
 
                 enforce(self._database, limit)
         except FarmError as error:
             _log.warning("the cache could not be trimmed: %s", error)
+
+    @cached_property
+    def _lasting_pool(self) -> local.ProcessPool:
+        """For served batches, since starting a process takes longer than a small batch does."""
+        return self._resources.enter_context(closing(local.ProcessPool(self._home)))
 
     def submit(self, batch: str, request: Request, *, detached: bool = False) -> None:
         driver = None if detached else self._worker.id
@@ -79,54 +86,52 @@ class EmbeddedFarm:
 
     def wait(self, batch: str, watch: Watch | None = None, timeout: float = math.inf) -> Progress:
         started = watched = time.monotonic()
-        with closing(local.ProcessPool(self._home, batch)) as pool:
+        with closing(local.ProcessPool(self._home)) as pool:
             for _ in self._rounds(batch, pool):
                 if (now := time.monotonic()) >= started + timeout:
                     break
-                if watch and (watched == started or now >= watched + watch.seconds):
+                if watch and now >= watched + watch.seconds:
                     watch.show(*self.status(batch))
                     watched = now
         return self._progress(batch)[0]
 
-    def drive_next_served(self) -> None:
-        """Drive the next batch that came over HTTP, until it ends or another's turn comes."""
+    def drive_next_served(self) -> bool:
+        """Drive the next batch that came over HTTP until it ends or another's turn comes. False if none."""
         with suppress(Unwritable):  # so that the pages show a killed command's batch as interrupted
             local.recover_if_any_died(self._database, self._home)
         if not (row := self._next_served()):
             self._entries_served.clear()
-            return
-        with closing(local.ProcessPool(self._home, row.id)) as pool:
-            for _ in self._rounds(row.id, pool):
-                if (self._next_served() or row).id != row.id:
-                    pool.drain()
-                    break
-            else:
-                self._entries_served[row.owner] += row.entries
+            self._lasting_pool.drain(keep=1)
+            return False
+        for _ in self._rounds(row.id, self._lasting_pool):
+            if (self._next_served() or row).id != row.id:
+                break
+        else:
+            self._entries_served[row.owner] += row.entries
         self._stay_within(limits.size_limit())
+        return True
 
     def _rounds(self, batch: str, pool: local.ProcessPool) -> Iterator[None]:
         """Drive a batch to its end, yielding to the caller before each piece of work."""
-        verifiable = self._verifiable(batch)
-        advance = partial(self._advance, batch, verifiable, local.tune_queues())
-        pause, before = 0.0, None
+        row, pause = self._adopt(batch), 0.0
+        advance = partial(self._advance, batch, self._verifiable(row), local.tune_queues())
         while True:
-            local.recover(self._database, self._home)
-            row = self._adopt(batch)
-            if row != before:  # others are moving it on, so look again soon
-                pause, before = 0, row
             can_help = stamp(row) == fingerprints.current()
-            while True:  # only when there is nothing to do can another's death be holding us up
+            while True:
                 if row.finished_at or (can_help and advance()):
                     return
                 yield
                 if can_help and rows.is_tuning(row):
-                    pool.tune()
+                    pool.tune(batch)
                     break
                 if not (can_help and self._work(batch, pool)):
                     break
                 pause = 0
-            pause = local.longer(pause)
-            time.sleep(pause)
+            pool.wait(pause)  # other commands on this home may hold its jobs, and do not tell us
+            # Only when there is nothing to do can another's death be holding us up.
+            local.recover(self._database, self._home)
+            row, before = self._adopt(batch), row
+            pause = local.longer(pause) if row == before else 0
 
     def _advance(self, batch: str, verifiable: Collection[str], served: Collection[str]) -> bool:
         with (
@@ -136,19 +141,25 @@ class EmbeddedFarm:
             return batches.advance(self._database, batch, verifiable, served=served)
         return True  # it was cancelled
 
-    def _verifiable(self, batch: str) -> list[str]:
+    def _verifiable(self, batch: rows.Record) -> list[str]:
         """The targets that this machine can verify.
 
         The GPU driver starts slowly, so it is asked only if needed.
         """
-        with self._database.reading() as db:
-            wanted = rows.read_entries(db, batch) if rows.read(db, batch).verify else []
-        gpus = usable_targets() if any(target_named(entry.target).is_gpu for entry in wanted) else ()
+        gpus: Collection[Target] = ()
+        if batch.verify:
+            with self._database.reading() as db:
+                wanted = rows.read_entries(db, batch.id)
+            gpus = usable_targets() if any(target_named(entry.target).is_gpu for entry in wanted) else ()
         return [target.name for target in (*runnable_targets(), *runnable_variants(), *gpus)]
 
     def _adopt(self, batch: str) -> rows.Record:
         """Take over a batch that has no live driver, and restart it if its fingerprints are not ours."""
         worker = self._worker.id
+        with self._database.reading() as db:
+            row = rows.read(db, batch)
+        if row.finished_at or (row.driver, stamp(row)) == (worker, fingerprints.current()):
+            return row
         with self._database.writing() as db:
             drivers.adopt(db, batch, worker)
             row = rows.read(db, batch)
@@ -162,8 +173,8 @@ class EmbeddedFarm:
             queued, retries = count_queued(db, batch)
         # A job that may have killed its worker is tried again in a process that we can lose.
         ours = 0 if self._unattended else queued - retries
-        helpers = min(queued // _JOBS_PER_PROCESS, usable_cpus() - 1)
-        pool.grow_to(helpers + bool(queued) if self._unattended else max(helpers, bool(retries)))
+        helpers = queued // _JOBS_PER_PROCESS and min(queued // _JOBS_PER_PROCESS, usable_cpus() - 1)
+        pool.build(batch, helpers + bool(queued) if self._unattended else max(helpers, bool(retries)))
         if ours and (chunk := jobs.claim(self._database, self._worker, batch, retries=False)):
             jobs.run(self._database, self._worker, chunk)
             return True
@@ -209,6 +220,10 @@ class EmbeddedFarm:
     def resolve(self, request: Request) -> Report:
         return look_up(self._database, fingerprints.current(), request)
 
+    def cached(self, request: Request) -> Report | None:
+        report = look_up_cached(self._database, fingerprints.current(), request)
+        return report if report.is_complete else None
+
     def explain(self, request: Request) -> Explanation:
         from farm.explain.graphs import explain_graph
 
@@ -236,14 +251,16 @@ class EmbeddedFarm:
 
 def drive_served_batches(home: Path) -> None:
     """Stand in, from now on, for the scheduler and the workers of a service on this FARM_HOME."""
-    farm = EmbeddedFarm(home, unattended=True)
+    farm, news = EmbeddedFarm(home, unattended=True), threading.Event()
+    farm._database.subscribe(NEWS, lambda _: news.set())
 
     def drive() -> None:
         while True:
             try:
+                news.clear()
                 with contained():
-                    farm.drive_next_served()
-                time.sleep(_SERVED_POLL_SECONDS)
+                    if not farm.drive_next_served():
+                        news.wait(_SERVED_POLL_SECONDS)
             except FarmError as error:
                 _log.warning("%s", error)
                 time.sleep(_RETRY_SECONDS)

@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
+import io
 import logging
 import math
-import os
 import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
+from http import HTTPStatus
 from pathlib import Path
 from urllib.parse import urlencode
 
 from farm.cache.limits import size_limit
 from farm.client import folders
-from farm.client.transport import Transport
+from farm.client.transport import Refused, Transport
 from farm.errors import FarmError
 from farm.home import write_whole
 from farm.ir.document import digest
 from farm.protocol.explanations import Explanation, KernelDetails, View
 from farm.protocol.messages import (
     ANY_CPU,
+    MAX_DIGESTS,
     MAX_KEYS,
+    Accepted,
     Artifact,
     Key,
     Listing,
@@ -30,6 +33,8 @@ from farm.protocol.messages import (
     Report,
     Request,
     Watch,
+    by_hash,
+    hash_of,
 )
 from farm.runtime.keys import ArtifactKey
 
@@ -42,14 +47,31 @@ class RemoteFarm:
     def __init__(self, url: str, token: str, home: Path) -> None:
         self._transport = Transport(url, token)
         self._store, self._limit = home / folders.ARTIFACTS, size_limit()
+        self._cached: dict[str, Accepted] = {}  # the latest batch, if it was wholly cached
 
     def close(self) -> None:
         self._transport.close()
 
     def submit(self, batch: str, request: Request, *, detached: bool = False) -> None:
-        self._transport.call("PUT", f"/batches/{batch}", Progress, request)
+        """Graphs are named by their hashes at first, and only those that the farm lacks are sent."""
+        path, whole = f"/batches/{batch}" + "?report=true" * (not detached), set[str]()
+        while True:
+            try:
+                accepted = self._transport.call("PUT", path, Accepted, by_hash(request, whole))
+                break
+            except Refused as refusal:
+                unsent = set(map(hash_of, request.graphs)) - whole
+                if refusal.status == HTTPStatus.FAILED_DEPENDENCY and unsent.intersection(refusal.details):
+                    whole.update(refusal.details)
+                elif refusal.status == HTTPStatus.UNPROCESSABLE_ENTITY and not whole and unsent:
+                    whole = unsent  # a farm of release 0.1 takes a hash for a malformed graph
+                else:
+                    raise
+        self._cached = {batch: accepted} if accepted.report else {}
 
     def wait(self, batch: str, watch: Watch | None = None, timeout: float = math.inf) -> Progress:
+        if batch in self._cached:
+            return self._cached[batch]
         deadline = time.monotonic() + timeout
         seconds = max(watch.seconds, _SHORTEST_POLL_SECONDS) if watch else _POLL_SECONDS
         while True:
@@ -65,7 +87,8 @@ class RemoteFarm:
         return self._transport.call("POST", f"/batches/{batch}/cancel", Progress)
 
     def release(self, batch: str) -> None:
-        self._transport.call("POST", f"/batches/{batch}/release", Progress, deadline=0)
+        if not self._cached.pop(batch, None):  # which holds only artifacts that are in demand anyway
+            self._transport.call("POST", f"/batches/{batch}/release", Progress, deadline=0)
 
     def status(self, batch: str | None) -> list[Progress]:
         if batch is None:
@@ -76,7 +99,18 @@ class RemoteFarm:
         return self._transport.call("GET", f"/batches/{batch}/manifest", Manifest)
 
     def report(self, batch: str) -> Report:
+        if batch in self._cached and (report := self._cached[batch].report):
+            return report
         return self._transport.call("GET", f"/batches/{batch}/report?cpu_variants=true", Report)
+
+    def cached(self, request: Request) -> Report | None:
+        try:
+            report = self._transport.call("POST", "/cached", Report, by_hash(request))
+        except Refused as refusal:
+            if refusal.status == HTTPStatus.NOT_FOUND:  # 0.1 has no such route
+                return None
+            raise
+        return report if report.is_complete else None
 
     def resolve(self, request: Request) -> Report:
         return self._transport.call("POST", "/resolve", Report, request)
@@ -101,17 +135,33 @@ class RemoteFarm:
 
     def download(self, listing: Listing) -> dict[ArtifactKey, bytes]:
         found = {x.key: code for x in listing.artifacts if (code := self._kept(x))}
-        lacking = {x.key: x for x in listing.artifacts if x.key not in found}
-        for keys in _parts(list(lacking.values())):
-            for sent in self._look_up(Lookup(keys, listing.compiler, code=True)).artifacts:
-                wanted = lacking.get(sent.key)
-                if wanted is None or sent.code is None or digest(sent.code) != wanted.digest:
-                    raise FarmError(f"the artifact {sent.kernel} for {sent.target} does not match its digest")
-                found[sent.key] = sent.code
+        lacking = [x for x in listing.artifacts if x.key not in found]
+        for part in _parts(lacking):
+            sent = self._fetch_by_digest(part) or self._fetch_by_key(listing.compiler, part)
+            for artifact in (x for x in part if x.key in sent):
                 with suppress(OSError):  # on a full or read-only disk, it is only fetched again
-                    write_whole(self._store / wanted.digest, sent.code)
+                    write_whole(self._store / artifact.digest, sent[artifact.key])
+            found |= sent
         if lacking:
             folders.trim(self._store, self._limit)
+            folders.trim_prepared(self._store.parent, self._limit)
+        return found
+
+    def _fetch_by_digest(self, part: Sequence[Artifact]) -> dict[ArtifactKey, bytes]:
+        """All or none, by a request that a proxy can cache."""
+        try:
+            body = io.BytesIO(self._transport.call("GET", f"/code/{','.join(x.digest for x in part)}", bytes))
+        except Refused:  # one has left the cache, or the farm is of release 0.1
+            return {}
+        sent = {x.key: body.read(x.size) for x in part}
+        return sent if all(digest(sent[x.key]) == x.digest for x in part) else {}
+
+    def _fetch_by_key(self, compiler: str, part: Sequence[Artifact]) -> dict[ArtifactKey, bytes]:
+        digests, found = {x.key: x.digest for x in part}, {}
+        for sent in self._look_up(Lookup([Key(*x.key, x.schedule) for x in part], compiler, True)).artifacts:
+            if sent.code is None or digest(sent.code) != digests.get(sent.key):
+                raise FarmError(f"the artifact {sent.kernel} for {sent.target} does not match its digest")
+            found[sent.key] = sent.code
         return found
 
     def _look_up(self, lookup: Lookup) -> Listing:
@@ -123,22 +173,19 @@ class RemoteFarm:
             code = path.read_bytes()
         except OSError:
             return None
-        with suppress(OSError):
-            os.utime(path)
+        folders.mark_used(path)
         if digest(code) == artifact.digest:
             return code
         _log.warning("FARM_HOME's copy of artifact %s is damaged, and is fetched again", artifact.digest)
         return None
 
 
-def _parts(artifacts: Sequence[Artifact]) -> Iterator[list[Key]]:
-    keys: list[Key] = []
-    size = 0
+def _parts(artifacts: Sequence[Artifact]) -> Iterator[list[Artifact]]:
+    part: list[Artifact] = []
     for artifact in artifacts:
-        if len(keys) == MAX_KEYS or size >= _BYTES_PER_REQUEST:
-            yield keys
-            keys, size = [], 0
-        keys.append(Key(*artifact.key, artifact.schedule))
-        size += artifact.size
-    if keys:
-        yield keys
+        if len(part) == MAX_DIGESTS or sum(x.size for x in part) >= _BYTES_PER_REQUEST:
+            yield part
+            part = []
+        part.append(artifact)
+    if part:
+        yield part

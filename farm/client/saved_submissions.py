@@ -5,7 +5,6 @@ The farm never has the weights, so the batch's entries must be matched to the fi
 
 from __future__ import annotations
 
-import hashlib
 import os
 from collections import defaultdict
 from collections.abc import Sequence
@@ -16,14 +15,13 @@ from pathlib import Path
 from typing import Literal
 
 import msgspec
-import xxhash
 
 from farm.client import folders
 from farm.client.inputs import Variant, bundle_paths, find_variants
 from farm.client.submission import Compiled
 from farm.errors import FarmError
 from farm.formats import DEFAULTS, Options
-from farm.home import home, write_whole
+from farm.home import file_digest, home, write_whole
 from farm.ir.document import digest
 from farm.protocol.messages import Manifest, Outcome, Report
 
@@ -42,9 +40,9 @@ class _SavedSubmission(msgspec.Struct):
 
 
 def write(batch: str, variants: Sequence[Variant], bundles: Sequence[Path]) -> None:
-    file_digest = cache(_file_digest)
+    digest_of = cache(file_digest)
     inputs = [
-        _Input(bytes(x.input.absolute()), dict(x.dims), file_digest(x.input), bytes(bundle), x.options)
+        _Input(bytes(x.input.absolute()), dict(x.dims), digest_of(x.input), bytes(bundle), x.options)
         for x, bundle in zip(variants, bundles, strict=True)
         if not x.error
     ]
@@ -62,13 +60,13 @@ def read(batch: str, options: Options) -> tuple[list[Variant], list[Path]]:
         inputs = msgspec.msgpack.decode(_path(batch).read_bytes(), type=_SavedSubmission).inputs
     except (OSError, msgspec.MsgspecError, UnicodeDecodeError):
         raise FarmError(f"FARM_HOME has no record of the inputs of batch {batch}", hint=hint) from None
-    file_digest = cache(_file_digest)
+    digest_of = cache(file_digest)
     variants: list[Variant] = []
     for each in inputs:
         path = Path(os.fsdecode(each.path))
         if variants:
             variants[-1].source = None
-        if each.digest and file_digest(path) == each.digest:
+        if each.digest and digest_of(path) == each.digest:
             variants.append(Variant.read(path, each.dims, replace(each.options, **given)))
         else:
             error = FarmError("it has changed or gone since it was submitted", source=str(path), hint=hint)
@@ -129,12 +127,3 @@ def unread(manifest: Manifest, report: Report) -> list[Compiled]:
 
 def _path(batch: str) -> Path:
     return home() / folders.SAVED_SUBMISSIONS / batch
-
-
-def _file_digest(path: Path) -> str:
-    """A file's hash, or "" for something that cannot be read twice, such as a pipe."""
-    with suppress(OSError):
-        if path.is_file():
-            with path.open("rb") as file:
-                return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
-    return ""

@@ -122,8 +122,7 @@ def submit(
     """Start building whatever is missing, and give the batch's id. `cpu` defaults to this machine's model."""
     batch = os.urandom(6).hex()
     request = msgspec.structs.replace(
-        request_for(variants, targets, cpu),
-        verify=verify,
+        request_for(variants, targets, cpu, verify=verify),
         tune_seconds=tune_seconds,
         unread=[_unread(x, x.error) for x in variants if x.error],
     )
@@ -159,6 +158,8 @@ def wait(
         if show:
             show(progress)
 
+    if show:
+        show(*farm.status(batch))
     return farm.wait(batch, Watch(watch, _SHOW_SECONDS if show else _QUIET_SECONDS), timeout)
 
 
@@ -173,7 +174,16 @@ def final_report(farm: Farm, ended: Progress) -> Report:
 def look_up(
     farm: Farm, variants: Sequence[Variant], targets: Sequence[str], cpu: str | None = None
 ) -> Report:
-    return farm.resolve(request_for(variants, targets, cpu))
+    request = request_for(variants, targets, cpu)
+    return farm.cached(request) or farm.resolve(request)
+
+
+def in_place_of_a_batch(
+    farm: Farm, variants: Sequence[Variant], targets: Sequence[str], cpu: str | None = None, *, verify: bool
+) -> Report | None:
+    """For a home that cannot store a batch: the report, if the cache has all that was asked for."""
+    report = look_up(farm, variants, targets, cpu)
+    return report if report.is_complete and not (verify and report.counts.unverified) else None
 
 
 def download(farm: Farm, report: Report, compiled: Iterable[Compiled]) -> dict[ArtifactKey, bytes]:
@@ -193,7 +203,9 @@ def collect(
     return artifacts
 
 
-def request_for(variants: Sequence[Variant], targets: Sequence[str], cpu: str | None) -> Request:
+def request_for(
+    variants: Sequence[Variant], targets: Sequence[str], cpu: str | None = None, *, verify: bool = False
+) -> Request:
     graphs: dict[bytes, int] = {}
     entries = [
         Entry(
@@ -211,6 +223,7 @@ def request_for(variants: Sequence[Variant], targets: Sequence[str], cpu: str | 
         [msgspec.Raw(graph) for graph in graphs],
         entries,
         target_named("host").name,
+        verify,
         cpu=cpu or cpu_model(),
         cpu_variants=True,
     )

@@ -15,9 +15,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from farm.errors import FarmError, located
-from farm.formats.selection import select_outputs
 from farm.formats.source import DEFAULTS, Dims, Options, Source, refuse_lfs_pointer
-from farm.formats.state import with_state
 from farm.ir.collector import uncollected
 
 if TYPE_CHECKING:
@@ -104,6 +102,10 @@ def read(input: object, dims: Dims, options: Options = DEFAULTS) -> Source:
         )
         if options == DEFAULTS:
             return source
+        # These import the ops, which a warm start has no use for.
+        from farm.formats.selection import select_outputs
+        from farm.formats.state import with_state
+
         source = replace(source, graph=replace(source.graph, exact=options.exact))
         return with_state(select_outputs(source, options), options)
 

@@ -47,6 +47,7 @@ class Source:
     state: State | None = None
     reasons: tuple[Reason, ...] = ()  # why the inputs' sizes must be related as their shapes say
     ranks: tuple[tuple[str, Dim], ...] = ()  # of each output whose shape is padded, as its rank varies
+    data_files: tuple[str, ...] = ()  # the other files that it was read from, by their paths from its folder
 
 
 def refuse_lfs_pointer(start: bytes, subject: str = "it") -> None:

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
+import re
 from collections.abc import Callable, Collection
 from typing import Annotated, Any, Literal, NamedTuple, Protocol
 
 import msgspec
 
+from farm.errors import FarmError
 from farm.protocol.explanations import Explanation, KernelDetails, View
 from farm.runtime.keys import RUNNER, ArtifactKey
 from farm.runtime.plan import Plan
 
 MAX_KEYS = 10_000  # in one lookup
+MAX_DIGESTS = 50  # in one URL, which then stays under the 4 kB that every proxy takes
 MAX_DETAILS = 20  # lines of an error that a client sends
 MAX_TUNE_SECONDS = 86_400
 ANY_CPU = "any"  # a CPU model that nothing is tuned for
 WORD_PATTERN = "^[0-9A-Za-z_-]{1,64}$"  # a batch's id, a target, a CPU model or a fingerprint
 KERNEL_PATTERN = f"^([0-9a-f]{{64}}|{RUNNER})$"
+DIGESTS_PATTERN = f"^[0-9a-f]{{64}}(,[0-9a-f]{{64}}){{0,{MAX_DIGESTS - 1}}}$"
 
 _END = r"(?!\n)"  # to Python, "$" also matches before a last newline
 
@@ -48,7 +53,10 @@ class Unread(msgspec.Struct, frozen=True):
 
 
 class Request(msgspec.Struct, frozen=True):
-    """Graph documents, which hold no weights. `host` is the target that the client runs init plans on."""
+    """Graph documents, which hold no weights. `host` is the target that the client runs init plans on.
+
+    Where a route allows it, a document's SHA-256, as a string, may stand in its place.
+    """
 
     graphs: list[msgspec.Raw]
     entries: list[Entry]
@@ -58,6 +66,25 @@ class Request(msgspec.Struct, frozen=True):
     tune_seconds: Annotated[float, msgspec.Meta(ge=0, le=MAX_TUNE_SECONDS)] = 0
     cpu_variants: bool = False  # also each target's variants, of the kernels that gain from them
     unread: list[Unread] = []  # each counts as an entry that has failed
+
+
+class GraphsLacking(FarmError):
+    """A request gave only the hashes of graphs that the farm does not have. `details` lists them."""
+
+
+def is_hash(graph: msgspec.Raw) -> bool:
+    return bool(re.fullmatch(b'"[0-9a-f]{64}"', memoryview(graph)))
+
+
+def hash_of(graph: msgspec.Raw) -> str:
+    return bytes(graph)[1:-1].decode() if is_hash(graph) else hashlib.sha256(memoryview(graph)).hexdigest()
+
+
+def by_hash(request: Request, whole: Collection[str] = ()) -> Request:
+    """The request with hashes in place of its graphs, apart from those whose hashes are in `whole`."""
+    pairs = ((hash_of(graph), graph) for graph in request.graphs)
+    graphs = [graph if key in whole else msgspec.Raw(f'"{key}"') for key, graph in pairs]
+    return msgspec.structs.replace(request, graphs=graphs)
 
 
 class Submitted(msgspec.Struct, frozen=True):
@@ -162,6 +189,10 @@ class Report(msgspec.Struct, frozen=True):
     tuning: Tuning
     abi: int = 1  # the version of the artifacts' calling convention, which a farm of release 0.1 leaves out
 
+    @property
+    def is_complete(self) -> bool:
+        return all(outcome.plan for outcome in self.outcomes)
+
 
 class Progress(msgspec.Struct, frozen=True):
     batch: str
@@ -182,6 +213,12 @@ class Progress(msgspec.Struct, frozen=True):
     @property
     def has_ended(self) -> bool:
         return self.state not in ("running", "interrupted")
+
+
+class Accepted(Progress, frozen=True):
+    """The reply to a submission. If that was wholly cached, it has ended, and has its report if asked."""
+
+    report: Report | None = None
 
 
 class Failure(msgspec.Struct, frozen=True):
@@ -223,6 +260,9 @@ class Farm(Protocol):
 
     def report(self, batch: str) -> Report:
         """What there is for a batch, under its own fingerprints."""
+
+    def cached(self, request: Request) -> Report | None:
+        """The report of a request for which a batch would have nothing to do. Only hashes are needed."""
 
     def resolve(self, request: Request) -> Report:
         """Report what the cache already has for a request, without building anything."""

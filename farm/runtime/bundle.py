@@ -58,11 +58,11 @@ class Bundle:
         base = self.code[baseline_of(target).name]
         return Code(base.runner, {**base.kernels, **self.code[target.name].kernels}, base.abi)
 
-    def write(self, path: str | os.PathLike[str]) -> None:
+    def write(self, path: str | os.PathLike[str], mode: int = 0o666) -> None:
         """Write the bundle atomically. An old file is replaced, so programs loaded from it keep running."""
         if self.file:
             self.file.check()
-        with accessing(path, "write", "bundle"), replacing(Path(path).expanduser()) as file:
+        with accessing(path, "write", "bundle"), replacing(Path(path).expanduser(), mode) as file:
             file.writelines(_encode(self))
 
     @staticmethod

@@ -7,6 +7,7 @@ import os
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -17,13 +18,13 @@ _HINTS = {errno.ENOSPC: _NO_ROOM, errno.EDQUOT: _NO_ROOM, errno.EROFS: "write it
 
 
 @contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+def replacing(path: str | os.PathLike[str], mode: int = 0o666) -> Iterator[BinaryIO]:
     """Open a temporary file that atomically replaces `path` once it is complete."""
     if Path(path).exists() and not Path(path).is_file():
         raise FileExistsError(errno.EEXIST, "something other than a file has that name")
     real = Path(os.path.realpath(path))
     draft = real.with_name(f".{os.urandom(8).hex()}.tmp")
-    file = draft.open("xb")
+    file = open(draft, "xb", opener=partial(os.open, mode=mode))  # noqa: SIM115
     try:
         with file:
             yield file

@@ -88,6 +88,11 @@ def undefined_symbols(artifact: bytes) -> list[str]:
     return _Object(artifact).undefined
 
 
+def link(artifact: bytes, image: bytearray) -> dict[str, int]:
+    """Append an artifact to an image that will start on a page, and give its symbols' offsets."""
+    return _Object(artifact).link(image)
+
+
 class Image:
     """Artifacts in one executable mapping, which lasts as long as this object does."""
 

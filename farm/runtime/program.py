@@ -258,12 +258,15 @@ def load(
     bundle = Bundle.read(path)
     with located(source=os.fspath(path)):
         chosen = _choose_target(bundle.code) if target is None else _named_target(target, bundle.code)
-    if bundle.signature.state and not chosen.is_gpu:  # each step streams all of the weights
-        weights = on_huge_pages(bundle.weights)
-        bundle = bundle if weights is bundle.weights else replace(bundle, weights=weights, file=None)
-    program = Program(bundle, threads, seed)
+    program = Program(bundle if chosen.is_gpu else placed_for_cpu(bundle), threads, seed)
     program._target = chosen
     return program
+
+
+def placed_for_cpu(bundle: Bundle) -> Bundle:
+    """A mapped bundle, with its weights on huge pages if it has state, as each step streams all of them."""
+    weights = on_huge_pages(bundle.weights) if bundle.signature.state else bundle.weights
+    return bundle if weights is bundle.weights else replace(bundle, weights=weights, file=None)
 
 
 def initialise(plan: Plan, weight: Callable[[int], Array], target: Target, code: Code) -> list[Array]:

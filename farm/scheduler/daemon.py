@@ -8,8 +8,8 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import closing, suppress
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -18,17 +18,18 @@ from farm.cache.limits import size_limit
 from farm.errors import FarmError, contained
 from farm.models.queue import batches as batch_rows
 from farm.models.queue import jobs, workers
+from farm.models.queue.batches import SLICE, WHOLE, Share
 from farm.models.queue.jobs import Kind
 from farm.models.queue.workers import Worker
 from farm.models.storage.database import Database, DatabaseUnavailable
-from farm.models.storage.sql import advisory_lock
+from farm.models.storage.sql import NEWS, PROGRESS
 from farm.planner import planning  # noqa: F401 (loaded now, in case an upgrade replaces the files)
 from farm.runtime.targets import BUILDABLE, TARGETS
 from farm.scheduler import batches
 from farm.scheduler.accounts import settle_overdue
 from farm.scheduler.dispatch import MESSAGES_PER_WORKER, dispatch
 from farm.scheduler.resolve import stamp
-from farm.scheduler.retries import RETRY_SECONDS, to_take, try_advancing
+from farm.scheduler.retries import RETRY_SECONDS, share_of, to_take, try_advancing
 from farm.workers import fingerprints
 from farm.workers.broker import BrokerUnavailable, Publisher
 from farm.workers.confinement import Unwanted, warm_up
@@ -41,13 +42,16 @@ from farm.workers.jobs import (
     heartbeat_seconds,
     leased,
     new_name,
+    repeating,
 )
 
 THREADS = 8  # batches advanced at once, so that one that is slow to plan holds up no other
 _THREADS_FOR_ONE_OWNER = 6
 _SECONDS_TO_LEAVE = 10.0
 _IDLE_SECONDS = 0.5
-_SLICE_SECONDS = 0.2  # how long a round waits for the batches that it begins to advance
+# A large batch keeps its workers busy, so its ready entries are left to gather, and are resolved in bulk.
+_GATHERING_SECONDS = 0.6
+_TOP_UP_SECONDS = 0.2  # between rounds meanwhile: less than a worker takes for its waiting messages
 _RECOVERY_SECONDS = 1.0
 COLLECT_SECONDS = 60.0
 
@@ -66,8 +70,12 @@ def run_scheduler(database_url: str, broker_url: str) -> None:
         signal.signal(number, leave)
     database = Database.from_url(database_url, connections=THREADS + 5)
     threading.Thread(target=_keep_collecting, args=(database, size_limit(), stop), daemon=True).start()
-    threading.Thread(target=_keep_unblocking, args=(database, stop), daemon=True).start()
-    with closing(database), closing(_Scheduler(database, broker_url, stop)) as scheduler:
+    with (
+        closing(database),
+        # On a thread of its own, as any other may be waiting for a frozen process's locks.
+        repeating(partial(_unblock, database), 2 * _RECOVERY_SECONDS),
+        closing(_Scheduler(database, broker_url, stop)) as scheduler,
+    ):
         threading.Thread(target=warm_up, daemon=True).start()
         while not stop.is_set():
             try:
@@ -89,12 +97,9 @@ def _keep_collecting(database: Database, limit: int, stop: threading.Event) -> N
             log.warning("the cache could not be trimmed: %s", error)
 
 
-def _keep_unblocking(database: Database, stop: threading.Event) -> None:
-    """On a thread of its own, as any other may be waiting for a frozen process's locks."""
-    while not stop.wait(2 * _RECOVERY_SECONDS):
-        with suppress(FarmError):
-            if database.end_stalled_writers():
-                log.warning("a silent process's transaction was ended")
+def _unblock(database: Database) -> None:
+    if database.end_stalled_writers():
+        log.warning("a silent process's transaction was ended")
 
 
 def is_stranded(its: Fingerprints, ours: Fingerprints, served: Collection[str]) -> bool:
@@ -128,12 +133,20 @@ class _Scheduler:
         self._member = Worker(new_name(), [self._fingerprints.scheduler_queue])
         self._threads = ThreadPoolExecutor(THREADS)
         self._advancing: dict[str, _Advance] = {}
+        self._next_turns: dict[str, float] = {}  # of large batches
+        self._news, self._is_in_bulk = threading.Event(), False
+        database.subscribe(NEWS, self._hear)
         self._trouble: str | None = None
         self._last_served: dict[str, float] = {}  # by queue, for a lease: its worker may be restarting
-        self._next_recovery = self._next_dispatch = 0.0
+        self._next_recovery = self._next_dispatch = self._delivery = 0.0
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
+
+    def _hear(self, payload: object) -> None:
+        """While all our batches are large, rounds come by the clock, and not after each chunk."""
+        if not (self._is_in_bulk and payload == PROGRESS):
+            self._news.set()
 
     def _watch(self) -> None:
         """End this process if it, or any of its threads, stops making progress. Its lease then runs out."""
@@ -154,16 +167,19 @@ class _Scheduler:
         # Not a variant's: on a farm without its CPU extension, every quantised model would wait.
         verifying = self._fingerprints.queues([Kind.VERIFY], TARGETS)
         self._last_served |= dict.fromkeys(verifying, time.monotonic())
-        with leased(self._database, self._member), self._database.listening() as wait_for_news:
+        with leased(self._database, self._member):
             log.info("serving %s", self._fingerprints.scheduler_queue, extra={"worker": self._member.id})
             self._trouble = None  # it went with the last lease
             while not self._stop.is_set():
-                wait_for_news(self._round())
+                self._news.clear()
+                self._news.wait(self._round())
 
     def _round(self) -> float:
-        """Run one scheduling round, and return the seconds to sleep unless a notification comes."""
+        """Run one scheduling round, and return the seconds to sleep unless there is news."""
         with self._database.reading() as db:
             live, staffing = batch_rows.read_live(db), workers.staffing(db)
+            queue = self._fingerprints.scheduler_queue
+            peers = workers.serving_only(db, queue) if live and staffing[queue] > 1 else []
         now = time.monotonic()
         recent = {queue: when for queue, when in self._last_served.items() if when > now - LEASE_SECONDS}
         self._last_served = recent | dict.fromkeys(staffing, now)
@@ -171,56 +187,56 @@ class _Scheduler:
             self._recover(live, staffing)
             self._next_recovery = time.monotonic() + _RECOVERY_SECONDS
 
-        ours = [batch for batch in live if stamp(batch) == self._fingerprints]
-        taken = self._take(to_take(ours, self._member.id))
-        # A batch that is still being advanced misses this round's news, and so needs another round.
         self._watch()
-        slow = bool(self._advancing)
-        if not taken and all(batch.scheduler != self._member.id for batch in ours):
+        ours = [batch for batch in live if stamp(batch) == self._fingerprints]
+        shares = {x.id: share for x in ours if (share := share_of(x, self._member.id, peers))}
+        shares |= dict.fromkeys(self._take(to_take(ours, self._member.id)), WHOLE)
+        large = {x.id for x in ours if batch_rows.pending_in(x) > SLICE or shares.get(x.id, WHOLE) != WHOLE}
+        self._is_in_bulk = bool(shares) and large.issuperset(shares)
+        if not shares:
             return _IDLE_SECONDS
-        begun, has_more = self._begin_advancing(staffing)
-        late = wait(begun, _SLICE_SECONDS).not_done
+        builders = max(staffing[queue] for queue in self._fingerprints.queues([Kind.BUILD]))
+        # Enough for each builder to have a chunk in hand and its messages waiting, and as much again.
+        appetite = 2 * builders * CHUNK * (1 + MESSAGES_PER_WORKER)
+        self._begin_advancing(shares, large, max(batches.WINDOW, appetite, 2 * SLICE * len(peers)))
         if time.monotonic() > self._next_dispatch:
             self._dispatch(staffing)
-        return (
-            0
-            if taken or (has_more and begun and not late)
-            else _SLICE_SECONDS / 2
-            if slow or late
-            else _IDLE_SECONDS
-        )
+        return _TOP_UP_SECONDS if large & shares.keys() else _IDLE_SECONDS
 
-    def _take(self, free: Sequence[batch_rows.Record]) -> bool:
-        """Try to take these batches, and return whether any was taken."""
+    def _take(self, free: Sequence[batch_rows.Record]) -> list[str]:
+        """Try to become the leader of these batches, and return those that were taken."""
         if not free:
-            return False
-        with self._database.writing() as db:
+            return []
+        with self._database.writing(durable=False) as db:
             taken = [batch for batch in free if batch_rows.take(db, batch, self._member.id)]
         for batch in taken:
             noun = "entry" if batch.entries == 1 else "entries"
             log.info("taken, with %d %s", batch.entries, noun, extra={"batch": batch.id})
-        return bool(taken)
+        return [batch.id for batch in taken]
 
-    def _begin_advancing(self, staffing: Mapping[str, int]) -> tuple[list[Future[None]], bool]:
-        """Also says whether some batch must wait for a thread. No owner gets all of the threads."""
+    def _begin_advancing(self, shares: Mapping[str, Share], large: Collection[str], window: int) -> None:
+        """Give threads to the batches that are due. No owner gets all of the threads."""
+        now = time.monotonic()
+        self._next_turns = {batch: when for batch, when in self._next_turns.items() if when > now}
+        with self._database.reading() as db:
+            rested = shares.keys() - self._advancing.keys() - self._next_turns.keys()
+            due = batch_rows.read_due(db, list(rested), window)
+        if not due:
+            return
         verifying = zip(BUILDABLE, self._fingerprints.queues([Kind.VERIFY], BUILDABLE), strict=True)
         verifiable = [target for target, queue in verifying if queue in self._last_served]
-        builders = max(staffing.get(queue, 0) for queue in self._fingerprints.queues([Kind.BUILD]))
-        # Enough for each builder to have a chunk in hand, and its messages waiting.
-        appetite = builders * CHUNK * (1 + MESSAGES_PER_WORKER)
-        window = max(batches.WINDOW, appetite)
-        with self._database.reading() as db:
-            due = batch_rows.read_due(db, self._member.id, window)
-        busy, begun = Counter(x.owner for x in self._advancing.values()), []
-        waiting = [batch for batch in due if batch.id not in self._advancing]
-        for batch in waiting:
+        busy = Counter(x.owner for x in self._advancing.values())
+        for batch in due:
             if busy.total() < THREADS and busy[batch.owner] < _THREADS_FOR_ONE_OWNER:
                 busy[batch.owner] += 1
-                self._advancing[batch.id] = turn = _Advance(batch.owner, time.monotonic())
-                arguments = batch, verifiable, window, set(self._last_served), partial(self._poll, turn)
-                turn.future = self._threads.submit(try_advancing, self._database, *arguments)
-                begun.append(turn.future)
-        return begun, len(begun) < len(waiting)
+                self._advancing[batch.id] = turn = _Advance(batch.owner, now)
+                arguments = batch, verifiable, window, set(self._last_served), shares[batch.id]
+                turn.future = self._threads.submit(
+                    try_advancing, self._database, *arguments, partial(self._poll, turn)
+                )
+                turn.future.add_done_callback(lambda _: self._hear(PROGRESS))  # it may have missed some
+                if batch.id in large:
+                    self._next_turns[batch.id] = now + _GATHERING_SECONDS
 
     def _poll(self, turn: _Advance) -> None:
         turn.progressed_at = time.monotonic()
@@ -229,7 +245,7 @@ class _Scheduler:
 
     def _dispatch(self, staffing: Mapping[str, int]) -> None:
         try:
-            dispatch(self._database, self._publisher, staffing)
+            dispatch(self._database, self._publisher, staffing, self._delivery)
             trouble = None
         except BrokerUnavailable as error:
             log.warning("%s; trying again", error)
@@ -240,13 +256,13 @@ class _Scheduler:
             self._trouble = trouble
 
     def _recover(self, live: Collection[batch_rows.Record], served: Collection[str]) -> None:
-        with self._database.writing() as db:
-            advisory_lock(db, "jobs")  # before any row is locked, as `advance` does
+        with self._database.writing(durable=False) as db:
             for worker in workers.remove_expired(db):
                 log.warning("a process has lost its lease", extra={"worker": worker})
             if lost := jobs.recover(db):
                 log.warning("jobs have lost their worker, and are queued again", extra={"jobs": lost})
-            jobs.withdraw(db, self._last_served.keys())
+            self._delivery = jobs.longest_delivery(db)
+            jobs.withdraw(db, list(self._last_served))
             for batch in live:
                 if is_stranded(stamp(batch), self._fingerprints, served):
                     log.warning("planned again, as nobody serves its fingerprints", extra={"batch": batch.id})

@@ -17,8 +17,6 @@ from farm.models.storage.database import Database
 from farm.protocol.messages import Artifact, Key, Listing
 from farm.runtime.keys import ArtifactKey
 
-_FRESH_SECONDS = 60  # so that most lookups write nothing
-
 
 class Choice(NamedTuple):
     verdicts: dict[ArtifactKey, Verdict]  # of the artifacts that exist
@@ -48,10 +46,10 @@ def list_artifacts(db: Connection, compiler: str, cpu: str, keys: Collection[Key
 def note_use(database: Database, listing: Listing) -> None:
     """Update the last-use time of a lookup's hits, unless the cache is read-only."""
     with database.reading() as db:
-        stale = cache.unused_for(db, listing.compiler, listing.schedules, _FRESH_SECONDS)
+        stale = cache.unused_lately(db, listing.compiler, listing.schedules)
     if stale:
         with suppress(FarmError), database.writing() as db:
-            cache.mark_seen(db, listing.compiler, stale, listing.schedules)
+            cache.mark_used(db, listing.compiler, stale, listing.schedules)
 
 
 def listing_of(compiler: str, verdicts: Mapping[ArtifactKey, Verdict]) -> Listing:

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import msgspec
 
-from farm.ir.document import digest
 from farm.models.queue import batches
 from farm.models.storage.database import Database
-from farm.protocol.messages import Manifest, Request, Submitted, Unread
+from farm.protocol.messages import Manifest, Request, Submitted, Unread, hash_of, is_hash
 
 
 def unpack(request: Request) -> tuple[dict[str, bytes], Manifest]:
-    """A request's graphs by hash, and the rest of it."""
-    documents = [bytes(document) for document in request.graphs]
-    hashes = [digest(document) for document in documents]
+    """The documents that a request holds, by hash, and the rest of it."""
+    hashes = list(map(hash_of, request.graphs))
+    documents = {key: bytes(x) for key, x in zip(hashes, request.graphs, strict=True) if not is_hash(x)}
     entries = [Submitted(x.name, hashes[x.graph], x.one_scope, x.target, x.dims) for x in request.entries]
     manifest = Manifest(
         entries,
@@ -24,7 +23,7 @@ def unpack(request: Request) -> tuple[dict[str, bytes], Manifest]:
         request.cpu_variants,
         request.unread,
     )
-    return dict(zip(hashes, documents, strict=True)), manifest
+    return documents, manifest
 
 
 def read(database: Database, batch: str) -> Manifest:

@@ -4,8 +4,8 @@ An entry leads from a graph to a plan, from the plan's scopes to kernels, and fr
 step is read for all entries at once. For a plan with scopes A and B, of which only A has been seen before:
 
     the cache has                   the entry lacks
-    the plan, and A's kernel        generate B
-    both kernels, and A's artifact  build B's kernel (and the target's runner, if it is new)
+    the plan, and A's kernel        generate B, and build A (and the target's runner, if it is new)
+    both kernels, and A's artifact  build B, and verify A if the batch asks for that
     every artifact                  verify those with no verdict, if the batch asks for that
 
 An entry that lacks nothing is complete, and has a linked plan, which names kernels instead of scopes.
@@ -22,6 +22,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import NamedTuple
 
 import msgspec
@@ -36,17 +37,20 @@ from farm.models.queue.batches import Cpu, Record
 from farm.models.queue.jobs import Job, Kind
 from farm.models.storage.database import Database
 from farm.planner.link import link
-from farm.protocol.messages import Counts, Outcome, Report, Request, Tuning
+from farm.protocol.messages import Counts, Outcome, Report, Request, Submitted, Tuning
 from farm.runtime.abi import CONVENTION
 from farm.runtime.keys import RUNNER, ArtifactKey, needed_artifacts, variant_artifacts, variant_keys
 from farm.runtime.plan import Plan, read_plan
-from farm.runtime.targets import VARIANTS
+from farm.runtime.targets import BUILDABLE, VARIANTS
 from farm.scheduler.listings import Choice, choose, listing_of, note_use
 from farm.scheduler.manifests import unpack
-from farm.workers.confinement import confined
+from farm.workers.confinement import confined, confined_each
 from farm.workers.fingerprints import Fingerprints
 
 _NODES_SHOWN = 6
+# A model's plan is read at each step of its batch and for each client. Smaller ones would only displace it.
+_REMEMBERED_BYTES = range(4 << 10, 1 << 20)
+_read_plan_again = lru_cache(maxsize=32)(read_plan)
 
 
 class Wanted(NamedTuple):
@@ -63,7 +67,7 @@ def stamp(batch: Record) -> Fingerprints:
     return Fingerprints(batch.planner, batch.expander, batch.compiler)
 
 
-def wanted_by(entries: Iterable[Record]) -> list[Wanted]:
+def wanted_by(entries: Iterable[Record | Submitted]) -> list[Wanted]:
     return [Wanted(entry.graph, entry.one_scope, entry.target) for entry in entries]
 
 
@@ -73,8 +77,9 @@ class Resolution:
 
     target: str
     scopes: Collection[str] = ()
-    plan: Plan | None = None  # once it can be linked
-    artifacts: Collection[ArtifactKey] = ()
+    plan: Plan | None = None  # which launches scopes
+    generated: Mapping[str, tuple[str, Binding]] = field(default_factory=dict)  # kernels, by scope
+    artifacts: Collection[ArtifactKey] = ()  # of the scopes that are generated
     missing: dict[Job, tuple[str, ...]] = field(default_factory=dict)  # with the nodes that need each
     error: FarmError | None = None
     rejected: Collection[ArtifactKey] = ()  # variants that failed verification, and are not in `artifacts`
@@ -82,6 +87,11 @@ class Resolution:
     @property
     def is_complete(self) -> bool:
         return self.plan is not None and not self.missing and self.error is None
+
+    @property
+    def linked(self) -> Plan | None:
+        """The plan that launches kernels, if the entry is complete."""
+        return link(self.plan, self.generated) if self.plan and self.is_complete else None
 
     @property
     def kernels(self) -> list[ArtifactKey]:
@@ -115,26 +125,21 @@ class Resolver:
         self._scopes: dict[str, tuple[str, Binding]] = {}
         self.choice = Choice({}, {}, {})  # of the latest `resolve`
 
+    def read_plans(self, db: Connection, wanted: Sequence[Wanted]) -> list[PlanKey]:
+        """Read the entries' stored plans, and give the keys of those that have none."""
+        graphs = (graph for graph, _ in self.unplanned(wanted))
+        for key, data in cache.read_plans(db, self._fingerprints.planner, graphs).items():
+            self._plans[key] = (_read_plan_again if len(data) in _REMEMBERED_BYTES else read_plan)(data)
+        return self.unplanned(wanted)
+
     def resolve(self, db: Connection, wanted: Sequence[Wanted]) -> list[Resolution]:
-        planner, expander, compiler = self._fingerprints
-        for key, data in cache.read_plans(
-            db, planner, (graph for graph, _ in self.unplanned(wanted))
-        ).items():
-            self._plans[key] = read_plan(data)
+        _, expander, compiler = self._fingerprints
+        self.read_plans(db, wanted)
         scopes = {key: _launched(plan) for key, plan in self._plans.items()}
         unknown = {scope for launched in scopes.values() for scope in launched if scope not in self._scopes}
         for scope, (kernel, binding) in cache.read_scopes(db, expander, unknown).items():
             self._scopes[scope] = kernel, msgspec.json.decode(binding, type=Binding)
-        linked = {
-            key: link(plan, self._scopes)
-            for key, plan in self._plans.items()
-            if scopes[key].keys() <= self._scopes.keys()
-        }
-        needed = {
-            entry: self._artifacts(linked[entry.plan_key], entry.target)
-            for entry in wanted
-            if entry.plan_key in linked
-        }
+        needed = {entry: self._artifacts(entry) for entry in set(wanted)}
         self.choice = choose(db, compiler, self._cpu.model, {key for keys in needed.values() for key in keys})
         rejected = {
             key for key, x in self.choice.verdicts.items() if x.passed is False and key[1] in VARIANTS
@@ -143,7 +148,9 @@ class Resolver:
         def resolution(entry: Wanted) -> Resolution:
             launched, sought = scopes.get(entry.plan_key, {}), needed.get(entry, {})
             artifacts = {key: nodes for key, nodes in sought.items() if key not in rejected}
-            found = Resolution(entry.target, launched, linked.get(entry.plan_key), artifacts)
+            found = Resolution(
+                entry.target, launched, self._plans.get(entry.plan_key), self._scopes, artifacts
+            )
             found.rejected = sought.keys() & rejected
             found.error = self._unplannable.get(entry.plan_key)
             for scope, nodes in launched.items():
@@ -165,34 +172,45 @@ class Resolver:
 
         return [resolution(entry) for entry in wanted]
 
-    def _artifacts(self, plan: Plan, target: str) -> dict[ArtifactKey, tuple[str, ...]]:
-        variants = variant_artifacts(plan, target) if self._cpu.variants else {}
-        return needed_artifacts(plan, target, self._host) | variants
+    def _artifacts(self, entry: Wanted) -> dict[ArtifactKey, tuple[str, ...]]:
+        """Those that an entry is known to need so far."""
+        if (plan := self._plans.get(entry.plan_key)) is None:
+            return {}
+        variants = variant_artifacts(plan, entry.target) if self._cpu.variants else {}
+        known: dict[ArtifactKey, tuple[str, ...]] = {}
+        for (scope, target), nodes in (needed_artifacts(plan, entry.target, self._host) | variants).items():
+            if scope == RUNNER or scope in self._scopes:
+                known.setdefault((RUNNER if scope == RUNNER else self._scopes[scope][0], target), nodes)
+        return known
 
-    def unplanned(self, wanted: Iterable[Wanted]) -> set[PlanKey]:
-        return {entry.plan_key for entry in wanted if entry.plan_key not in self._plans}
+    def unplanned(self, wanted: Iterable[Wanted]) -> list[PlanKey]:
+        return list(dict.fromkeys(entry.plan_key for entry in wanted if entry.plan_key not in self._plans))
 
     def plan(
-        self, keys: Iterable[PlanKey], graphs: Mapping[str, bytes], seconds: float = math.inf
+        self, keys: Collection[PlanKey], graphs: Mapping[str, bytes], seconds: float = math.inf
     ) -> tuple[dict[PlanKey, Plan], dict[str, bytes]]:
         """Split these graphs, and begin no further one after `seconds`.
 
         Gives the plans that could be made, and their scopes' documents by hash.
         """
-        plans, scopes, deadline = {}, {}, time.monotonic() + seconds
-        for graph, one_scope in keys:
-            from farm.planner.planning import plan_document
+        if not keys:
+            return {}, {}
+        from farm.planner.planning import plan_document
 
-            try:
-                if graph not in graphs:
-                    raise FarmError("its graph is damaged or has left the cache", hint="submit it again")
-                with contained():
-                    plans[graph, one_scope], its_scopes = confined(
-                        "planning it", plan_document, graphs[graph], one_scope
-                    )
+        plans, scopes, deadline = {}, {}, time.monotonic() + seconds
+        calls = {key: (graphs[key[0]], key[1]) for key in keys if key[0] in graphs}
+        for key in set(keys) - calls.keys():
+            self._unplannable[key] = FarmError(
+                "its graph is damaged or has left the cache", hint="submit it again"
+            )
+        for key, result in zip(
+            calls, confined_each("planning it", plan_document, calls.values()), strict=True
+        ):
+            if isinstance(result, FarmError):
+                self._unplannable[key] = result
+            else:
+                plans[key], its_scopes = result
                 scopes.update(its_scopes)
-            except FarmError as error:
-                self._unplannable[graph, one_scope] = error
             if time.monotonic() > deadline:
                 break
         self._plans |= plans
@@ -231,7 +249,7 @@ class Resolver:
         outcomes = [
             Outcome(
                 kernels=[kernel for kernel, target in found.kernels if target == found.target],
-                plan=found.plan if found.is_complete else None,
+                plan=found.linked,
                 error=found.error.fields() if found.error else None,
             )
             for found in resolutions
@@ -263,10 +281,27 @@ def count_calls(
     """
     calls = Counter[ArtifactKey]()
     for found in resolutions:
-        for launch in found.plan.main.launches if found.plan and found.is_complete else ():
+        for launch in plan.main.launches if (plan := found.linked) else ():
             variants = (x for x in variant_keys(launch, found.target) if x in found.artifacts and runs(x))
             calls[next(variants, (launch.kernel, found.target))] += 1
     return calls
+
+
+def resolve_stored(
+    db: Connection, fingerprints: Fingerprints, request: Request
+) -> tuple[Resolver, list[Resolution]]:
+    """Resolve a request from stored plans alone. An entry is complete if a batch would do nothing for it."""
+    cpu = Cpu(request.cpu, request.cpu_variants)
+    resolver = Resolver(fingerprints, request.host, cpu, BUILDABLE, verify=request.verify)
+    return resolver, resolver.resolve(db, wanted_by(unpack(request)[1].entries))
+
+
+def look_up_cached(database: Database, fingerprints: Fingerprints, request: Request) -> Report:
+    with database.reading() as db:
+        resolver, resolutions = resolve_stored(db, fingerprints, request)
+    report = resolver.report(resolutions)
+    note_use(database, report.listing)
+    return report
 
 
 def look_up(database: Database, fingerprints: Fingerprints, request: Request) -> Report:
@@ -275,11 +310,11 @@ def look_up(database: Database, fingerprints: Fingerprints, request: Request) ->
     Plans and kernels that the database lacks are made in memory, so that a renamed graph still hits.
     """
     documents, manifest = unpack(request)
-    wanted = [Wanted(x.graph, x.one_scope, x.target) for x in manifest.entries]
+    wanted = wanted_by(manifest.entries)
     resolver = Resolver(fingerprints, request.host, Cpu(request.cpu, request.cpu_variants))
     with database.reading() as db:
-        resolver.resolve(db, wanted)
-    _, scopes = resolver.plan(resolver.unplanned(wanted), documents)
+        unplanned = resolver.read_plans(db, wanted)
+    _, scopes = resolver.plan(unplanned, documents)
     with database.reading() as db:
         missing = (job for found in resolver.resolve(db, wanted) for job in found.missing)
         new = {job.subject for job in missing if job.kind is Kind.GENERATE}

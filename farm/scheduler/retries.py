@@ -1,4 +1,8 @@
-"""Limits the attempts on a batch, so that one which crashes its scheduler fails without harming others."""
+"""Which scheduler advances which batch, so that a batch which crashes one fails without harming others.
+
+Each batch has a leader, whose attempts are counted. The other schedulers help with a large batch, but only
+while its leader's last attempt has succeeded.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +13,7 @@ from contextlib import suppress
 
 from farm.errors import FarmError, contained
 from farm.models.queue import batches as batch_rows
+from farm.models.queue.batches import SLICE, WHOLE, Share
 from farm.models.storage.database import Database, DatabaseUnavailable
 from farm.scheduler import batches
 from farm.scheduler.accounts import settle
@@ -34,12 +39,24 @@ def to_take(live: Sequence[batch_rows.Record], scheduler: str) -> list[batch_row
     return suspects[:1] + [batch for batch in free if batch.tries < _SUSPECT_ATTEMPTS][:_TAKEN_AT_ONCE]
 
 
+def share_of(batch: batch_rows.Record, scheduler: str, peers: Sequence[str]) -> Share | None:
+    """A scheduler's part of a batch, if it has one. `peers` are the living schedulers, in order.
+
+    Schedulers that disagree on who is alive may resolve an entry twice, which is harmless.
+    """
+    is_shared = batch.entries > SLICE and not batch.tries and not batch_rows.is_tuning(batch)
+    if is_shared and scheduler in peers and batch.scheduler in peers:
+        return Share((peers.index(scheduler) - peers.index(batch.scheduler)) % len(peers), len(peers))
+    return WHOLE if batch.scheduler == scheduler else None
+
+
 def try_advancing(
     database: Database,
     batch: batch_rows.Record,
     verifiable: Collection[str],
     window: int,
     served: Collection[str] = (),
+    share: Share = WHOLE,
     poll: Callable[[], None] = lambda: None,
 ) -> None:
     """Advance a batch. An error is logged and counted against the batch, and is not raised.
@@ -51,10 +68,10 @@ def try_advancing(
             _give_up(database, batch)
             return
         with contained(), confining(while_live(database, batch.id, poll)):
-            finished = batches.advance(database, batch.id, verifiable, window, served)
+            finished = batches.advance(database, batch.id, verifiable, window, served, share)
         if finished:
             log.info("finished", extra={"batch": batch.id})
-        elif batch.tries:
+        elif batch.tries and share == WHOLE:
             with database.writing() as db:
                 batch_rows.record_attempt(db, batch.id, None)
     except Unwanted:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Set
 from itertools import accumulate
 
 from sqlalchemy import Connection
@@ -10,10 +10,10 @@ from sqlalchemy import Connection
 from farm.ir import document
 from farm.ir.dims import typical
 from farm.models import cache, compilers
-from farm.models.queue import batches, jobs
+from farm.models.cache import schedules
+from farm.models.queue import batches, jobs, workers
 from farm.models.queue.jobs import Job, Kind
 from farm.models.storage.database import Database
-from farm.models.storage.sql import advisory_lock
 from farm.ops import cost
 from farm.runtime.keys import ArtifactKey
 from farm.runtime.targets import target_named
@@ -34,7 +34,6 @@ def advance(database: Database, row: batches.Record, resolver: Resolver, served:
         calls = count_calls(resolutions, runs=lambda key: _search(row, key).queue in served)
         allowances, untuned = _plan_searches(db, row, calls, resolver.choice, served)
     with database.writing() as db:
-        advisory_lock(db, "jobs")
         if not batches.hold(db, row):
             return False
         failed = jobs.require_searches(db, row.id, allowances)
@@ -72,13 +71,28 @@ def _plan_searches(
         for key, seconds in allowances.items()
         if key not in known or seconds - known[key].spent >= LEAST_SECONDS / 2
     }
-    return dict.fromkeys(outdated(batch, choice, served), 0.0) | due, untuned
+    return dict.fromkeys(_retimings(batch, _outdated(batch, choice), choice, served), 0.0) | due, untuned
 
 
-def outdated(batch: batches.Record, choice: Choice, served: Collection[str]) -> list[Job]:
-    """Tune jobs for the schedules that were timed with another compiler, if there is a pool to run them."""
-    timed = {_search(batch, key): x.compiler for key, x in choice.standings.items() if x.schedule}
-    return [job for job, compiler in timed.items() if compiler != job.fingerprint and job.queue in served]
+def keep_timings(db: Connection, batch: batches.Record, choice: Choice, built: Set[ArtifactKey]) -> None:
+    """Take over another compiler's timings where the bytes are the same, and have the rest timed again."""
+    if outdated := _outdated(batch, choice) & built:
+        outdated -= schedules.inherit(db, batch.compiler, batches.cpu_of(batch).model, outdated)
+        if not batch.driver:
+            jobs.suggest_timing(db, batch.id, _retimings(batch, outdated, choice, workers.staffing(db)))
+
+
+def _outdated(batch: batches.Record, choice: Choice) -> set[ArtifactKey]:
+    """The kernels that were timed with another compiler."""
+    return {key for key, x in choice.standings.items() if x.compiler != _search(batch, key).fingerprint}
+
+
+def _retimings(
+    batch: batches.Record, keys: Collection[ArtifactKey], choice: Choice, served: Collection[str]
+) -> list[Job]:
+    """Tune jobs for those of these kernels that have a winner, if there is a pool to run them."""
+    searches = (_search(batch, key) for key in keys if choice.standings[key].schedule)
+    return [job for job in searches if job.queue in served]
 
 
 def share(

@@ -21,6 +21,7 @@ from farm.service import artifacts, batches, dashboard, explanations, metrics
 from farm.service.access import Db, is_open
 from farm.service.checks import TooLarge
 from farm.service.dashboard.rendering import render, render_error
+from farm.service.endings import Endings
 from farm.service.lookups import Lookups
 from farm.service.slots import Slots
 from farm.service.wire import (
@@ -41,6 +42,7 @@ _API = "/v1"
 _MESSAGES = (
     messages.Request,
     messages.Progress,
+    messages.Accepted,
     messages.Manifest,
     messages.Report,
     messages.Lookup,
@@ -82,10 +84,10 @@ def create_app(database: Database, *, on_loopback: bool, stopping: Callable[[], 
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.database, app.state.on_loopback, app.state.stopping = database, on_loopback, stopping
-    app.state.lookups = lookups
+    app.state.lookups, app.state.endings = lookups, Endings(database)
     app.state.slots = Slots()
     app.state.bodies = {}
-    routers = batches.router, artifacts.router, explanations.router, metrics.router
+    routers = batches.router, artifacts.router, artifacts.code_router, explanations.router, metrics.router
     for router in (*routers, _probes):
         app.include_router(router, prefix=_API)
     app.include_router(_documentation(app))
@@ -143,6 +145,8 @@ def _diagnose(error: Exception) -> tuple[int, FarmError]:
             return HTTPStatus.BAD_REQUEST, FarmError("the request was cut short")
         case TooLarge():
             return HTTPStatus.REQUEST_ENTITY_TOO_LARGE, error
+        case messages.GraphsLacking():
+            return HTTPStatus.FAILED_DEPENDENCY, error
         case Unsupported():  # a stored batch or plan of another release
             return HTTPStatus.GONE, error
         case FarmError():

@@ -5,9 +5,12 @@ from typing import Annotated
 
 from fastapi import APIRouter, Header, Path, Query, Request, Response
 
+from farm.models import cache
 from farm.models.storage.database import Database
+from farm.protocol.handshake import PROTOCOL_HEADER
 from farm.protocol.messages import (
     ANY_CPU,
+    DIGESTS_PATTERN,
     KERNEL_PATTERN,
     MAX_KEYS,
     WORD_PATTERN,
@@ -25,9 +28,11 @@ from farm.workers import fingerprints
 
 MAX_CODE_BYTES = 256 << 20
 _MAX_LOOKUP_BYTES = 4 << 20
+_FOR_EVER = {"Cache-Control": "public, max-age=31536000, immutable", "Vary": PROTOCOL_HEADER}
 _BINARY = "application/octet-stream"
 
 router = APIRouter(prefix="/artifacts", tags=["artifacts"], dependencies=[may_read])
+code_router = APIRouter(prefix="/code", tags=["artifacts"], dependencies=[may_read])
 
 
 @router.post("/lookup", **documented(Listing, takes=Lookup))
@@ -80,3 +85,23 @@ def get_artifact(
     if headers["ETag"] in if_none_match or if_none_match == "*":
         return Response(status_code=HTTPStatus.NOT_MODIFIED, headers=headers)
     return Response(artifact.code, headers=headers, media_type=_BINARY)
+
+
+@code_router.get(
+    "/{digests}",
+    response_class=Response,
+    responses=documented(bytes)["responses"] | {200: {"content": {_BINARY: {}}}},
+)
+async def get_code(
+    digests: Annotated[str, Path(pattern=DIGESTS_PATTERN)], request: Request, database: Db
+) -> Response:
+    """The artifacts that have these SHA-256 digests, one after another. A proxy may cache this for ever."""
+
+    def answer() -> Response:
+        with database.reading() as db:
+            code = cache.read_code_by_digest(db, wanted := digests.split(","))
+        if lacking := [x for x in wanted if x not in code]:
+            raise Refusal(HTTPStatus.NOT_FOUND, f"no artifact has the digest {lacking[0]}")
+        return Response(b"".join(code[x] for x in wanted), headers=_FOR_EVER, media_type=_BINARY)
+
+    return await in_slot(request, "lookup", answer)

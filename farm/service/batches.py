@@ -3,12 +3,14 @@
 import asyncio
 import logging
 import time
+from contextlib import suppress
 from functools import partial
 from http import HTTPStatus
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Path, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
+from msgspec.structs import asdict
 
 from farm.cache import gc, limits
 from farm.errors import FarmError
@@ -16,18 +18,19 @@ from farm.models.queue import batches as rows
 from farm.models.storage.database import Database
 from farm.models.tokens import Role
 from farm.protocol import messages
-from farm.protocol.messages import WORD_PATTERN, Manifest, Progress, Report
+from farm.protocol.messages import WORD_PATTERN, Accepted, Manifest, Progress, Report
 from farm.scheduler import accounts, batches, manifests
-from farm.scheduler.resolve import look_up
+from farm.scheduler.resolve import look_up, look_up_cached
 from farm.service.access import Db, Submitter, may_read
 from farm.service.intake import checked_request
 from farm.service.lookups import Lookups
 from farm.service.slots import in_slot
-from farm.service.wire import Busy, Refusal, documented, read_body, reply, reply_with_report
+from farm.service.wire import Busy, Refusal, documented, read_body, reply, understood
 from farm.workers import fingerprints
 
 MAX_PENDING_ENTRIES = 1_000_000
 MAX_WAIT_SECONDS = 50  # within the minute that proxies commonly allow
+_LOOK_SECONDS = 0.5  # in case the news of a batch's end is lost
 
 router = APIRouter(tags=["batches"])
 _log = logging.getLogger(__name__)
@@ -47,28 +50,45 @@ def _existing(batch: BatchId, database: Db) -> str:
 Existing = Annotated[str, Depends(_existing)]
 
 
-@router.put("/batches/{batch}", **documented(Progress, takes=messages.Request))
-async def submit_batch(caller: Submitter, batch: BatchId, request: Request, database: Db) -> Response:
-    """Build what the farm lacks of these graphs. Sending the same request again changes nothing."""
+@router.put("/batches/{batch}", **documented(Accepted, takes=messages.Request))
+async def submit_batch(
+    caller: Submitter,
+    batch: BatchId,
+    request: Request,
+    database: Db,
+    report: Annotated[bool, Query(description="Include the report, if it is wholly cached.")] = False,
+) -> Response:
+    """Build what the farm lacks of these graphs. Sending the same request again changes nothing.
+
+    A graph may be given by its hash. If the farm lacks any such, the status is 424, and `details` lists them.
+    """
     body = await read_body(request)
-    return await in_slot(request, "submit", partial(_submit, database, batch, body, caller.name), body)
+
+    def answer() -> Response:
+        cached = _submit(database, batch, checked_request(database, body, allow_hashes=True), caller.name)
+        [progress] = batches.status(database, batch)
+        included = understood(request, cached) if cached and report else None
+        return reply(Accepted(**asdict(progress), report=included))
+
+    return await in_slot(request, "submit", answer, body)
 
 
-def _submit(database: Database, batch: str, body: bytearray, owner: str) -> Response:
-    request = checked_request(database, body)
-    with database.reading() as db:
-        is_new, pending = not rows.read_progress(db, batch, 1), rows.count_pending(db, owner)
-    if is_new and pending + len(request.entries) > MAX_PENDING_ENTRIES:
-        problem = f"this token's queue is full: the limit is {MAX_PENDING_ENTRIES:,} entries"
-        raise Busy(problem, HTTPStatus.TOO_MANY_REQUESTS)
-    asked = batches.create(database, batch, request, fingerprints.current(), owner=owner)
-    # Checked even if it was new, as another request may have taken the id meanwhile.
-    if (batches.owner(database, batch), manifests.read(database, batch)) != (owner, asked):
-        raise Refusal(HTTPStatus.CONFLICT, f'another submission has the id "{batch}"', "choose a new id")
+def _submit(database: Database, batch: str, request: messages.Request, owner: str) -> Report | None:
+    """Gives the report of a batch that was wholly cached."""
+    if not (report := batches.create_if_cached(database, batch, request, fingerprints.current(), owner)):
+        with database.reading() as db:
+            is_full = rows.count_pending(db, owner) + len(request.entries) > MAX_PENDING_ENTRIES
+            if is_full and not rows.find(db, batch):
+                problem = f"this token's queue is full: the limit is {MAX_PENDING_ENTRIES:,} entries"
+                raise Busy(problem, HTTPStatus.TOO_MANY_REQUESTS)
+        if not batches.create(database, batch, request, fingerprints.current(), owner=owner):
+            _, asked = manifests.unpack(request)
+            if (batches.owner(database, batch), manifests.read(database, batch)) != (owner, asked):
+                problem = f'another submission has the id "{batch}"'
+                raise Refusal(HTTPStatus.CONFLICT, problem, "choose a new id")
     noun = "entry" if len(request.entries) == 1 else "entries"
     _log.info("submitted by %s, with %d %s", owner, len(request.entries), noun, extra={"batch": batch})
-    batches.finish_if_cached(database, batch)
-    return _progress(database, batch)
+    return report
 
 
 @router.get("/batches", dependencies=[may_read], **documented(list[Progress]))
@@ -86,12 +106,14 @@ async def follow_batch(
 ) -> Response:
     """A batch's progress and errors, and why its jobs wait."""
     # Between looks, this holds neither a thread nor a database connection.
-    deadline, pause = time.monotonic() + wait, 0.01
-    while (left := deadline - time.monotonic()) > 0 and not request.app.state.stopping():
-        if await request.is_disconnected() or await run_in_threadpool(batches.has_ended, database, batch):
-            break
-        await asyncio.sleep(min(pause, left))
-        pause = min(pause * 1.2, 0.25)
+    deadline = time.monotonic() + wait
+    with request.app.state.endings.watching(batch) as ending:
+        while (left := deadline - time.monotonic()) > 0 and not request.app.state.stopping():
+            ending.clear()
+            if await request.is_disconnected() or await run_in_threadpool(batches.has_ended, database, batch):
+                break
+            with suppress(TimeoutError):
+                await asyncio.wait_for(ending.wait(), min(_LOOK_SECONDS, left))
     return await in_slot(request, "progress", partial(_progress, database, batch))
 
 
@@ -115,7 +137,7 @@ async def get_report(
     """Each entry's plan or error, and the digests of the artifacts that the plans need."""
 
     def answer() -> Response:
-        return reply_with_report(request, accounts.report(database, batch, cpu_variants=cpu_variants))
+        return reply(understood(request, accounts.report(database, batch, cpu_variants=cpu_variants)))
 
     return await in_slot(request, "report", answer)
 
@@ -164,4 +186,23 @@ def _resolve(database: Database, request: Request, body: bytearray) -> Response:
     lookups: Lookups = request.app.state.lookups
     report = look_up(database, fingerprints.current(), checked_request(database, body))
     lookups.count(report.counts.cached, asked=report.counts.kernels)
-    return reply_with_report(request, report)
+    return reply(understood(request, report))
+
+
+@router.post("/cached", dependencies=[may_read], **documented(Report, takes=messages.Request))
+async def find_cached_graphs(request: Request, database: Db) -> Response:
+    """Like `/resolve`, but graphs may be given by their hashes, and none is planned.
+
+    An entry has a plan only if a batch would have nothing to do for it.
+    """
+    body = await read_body(request)
+    return await in_slot(request, "resolve", partial(_find_cached, database, request, body), body)
+
+
+def _find_cached(database: Database, request: Request, body: bytearray) -> Response:
+    report = look_up_cached(
+        database, fingerprints.current(), checked_request(database, body, allow_hashes=True)
+    )
+    if report.is_complete:  # a miss is counted by the batch that follows it
+        request.app.state.lookups.count(report.counts.cached, asked=report.counts.kernels)
+    return reply(understood(request, report))

@@ -39,7 +39,7 @@ SLOTS: dict[Kind, int] = {
     "large": 2,  # in place of its own kind, for a request with a large body
     "costly": 4,
 }
-CONNECTIONS = sum(SLOTS.values()) + 2  # the short reads that take no slot, such as a token's, need some too
+CONNECTIONS = sum(SLOTS.values()) + 3  # for LISTEN, and for short reads that take no slot, such as a token's
 WAIT_SECONDS = 5.0  # for a slot: less than a client of release 0.1 waits for its first reply
 MAX_COSTLY_SECONDS = 600
 _POLL_SECONDS = 0.2

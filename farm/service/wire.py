@@ -98,8 +98,9 @@ def reply(message: object, status: int = HTTPStatus.OK) -> Response:
     return Response(msgspec.json.encode(message), status, headers, "application/json")
 
 
-def reply_with_report(request: Request, report: Report) -> Response:
-    return reply(for_client(report, request.headers.get(UNDERSTANDS_HEADER, "").split()))
+def understood(request: Request, report: Report) -> Report:
+    """The report, without what the request's client cannot read."""
+    return for_client(report, request.headers.get(UNDERSTANDS_HEADER, "").split())
 
 
 def name_protocol(request_headers: Headers, reply_headers: MutableHeaders) -> None:

@@ -48,7 +48,8 @@ def matches_checksum(table: Table, row: Row[*tuple[Any, ...]]) -> bool:
 
     It needs only the column `seal` and the columns that this covers.
     """
-    return bool(row.seal == row_checksum(table, row._asdict()))
+    values = dict(zip(row._fields, row, strict=True))  # several times faster than `_asdict`
+    return bool(values["seal"] == row_checksum(table, values))
 
 
 def _has_digest(data: object, expected: object) -> bool:

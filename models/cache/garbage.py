@@ -6,7 +6,7 @@ refers to it.
 For example, an old batch is evicted. Its plans are then unreferenced and go too, and after them its graphs
 and scopes. Its kernels stay for as long as their artifacts do, which other batches may still be using.
 
-Callers hold the advisory lock "jobs", so that no batch is promised a row that is being deleted.
+Callers must `cache.exclude_writers`, so that no batch is promised a row that is being deleted.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ from sqlalchemy import (
 from farm.models import cache, compilers
 from farm.models.queue.jobs import State, is_active
 from farm.models.queue.workers import is_alive
-from farm.models.storage.sql import advisory_lock, among, forgo_jit, now, unlocked
+from farm.models.storage.sql import among, forgo_jit, now, unlocked
 from farm.models.tables import (
     artifacts,
     batches,
@@ -131,7 +131,6 @@ def horizon(db: Connection, share: float, most: int) -> float | None:
 def evict(db: Connection, until: float) -> Counter[str]:
     """Remove what was last used by then, and all that nothing needs. Counts the rows, by table."""
     forgo_jit(db)
-    advisory_lock(db, cache.DOCUMENTS)
     moment = float(db.execute(select(now(db))).scalar_one())
     newer = artifacts.alias()
     is_superseded = and_(
@@ -170,11 +169,12 @@ def _unneeded(db: Connection, until: float, moment: float) -> dict[Table, list[C
         batches.c.planner == plans.c.planner,
     )
     is_timing = and_(is_active, jobs.c.allowance.is_not_distinct_from(0))  # which no batch waits for
+    is_idle = jobs.c.state != State.RUNNING, ~is_timing
     return {
         workers: [unlocked(workers, workers.c.lease_until < moment - GRACE_SECONDS)],
         schedules: [schedules.c.saved_at < moment - _SUPERSEDED_SECONDS, is_retimed],
         batches: [~_is_holding(db), batches.c.created_at <= max(until, moment - _HISTORY_SECONDS)],
-        jobs: [unlocked(jobs, jobs.c.state != State.RUNNING, ~is_timing, *unnamed(jobs.c.id, needs.c.job))],
+        jobs: [unlocked(jobs, *is_idle, *unnamed(jobs.c.id, needs.c.job), deleting=True)],
         plans: [~is_submitted],
         graph_scopes: unnamed(graph_scopes.c.graph, plans.c.graph),
         graphs: unnamed(graphs.c.hash, entries.c.graph, graph_scopes.c.scope, jobs.c.subject),
@@ -193,7 +193,7 @@ def _unneeded(db: Connection, until: float, moment: float) -> dict[Table, list[C
 
 def purge(db: Connection, hashes: Collection[str], builders: Collection[str]) -> int:
     """Delete every artifact of these kernels or builders, whatever its verdict, and return how many."""
-    chosen = (*among(artifacts.c.kernel, hashes), *among(artifacts.c.builder, builders))
+    chosen = among(db, artifacts.c.kernel, hashes), among(db, artifacts.c.builder, builders)
     return sum(cache.delete_artifacts(db, these) for these in chosen)
 
 

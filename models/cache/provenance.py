@@ -8,7 +8,7 @@ from sqlalchemy import Connection, Row, select
 
 from farm.models import compilers
 from farm.models.queue.jobs import Kind
-from farm.models.storage.sql import select_among
+from farm.models.storage.sql import among
 from farm.models.tables import artifacts, batches, jobs, kernels
 
 _BUILDS = select(
@@ -44,4 +44,6 @@ def read_last_used(db: Connection, limit: int) -> list[Row[*tuple[Any, ...]]]:
 def read_family(db: Connection, family: str, limit: int) -> list[Row[*tuple[Any, ...]]]:
     """The artifacts of a family's first `limit` kernels by hash. Ordering by use would read them all."""
     members = select(kernels.c.hash).where(kernels.c.family == family).order_by(kernels.c.hash)
-    return select_among(db, _USES, artifacts.c.kernel, db.scalars(members.limit(limit)))
+    return list(
+        db.execute(_USES.where(among(db, artifacts.c.kernel, db.scalars(members.limit(limit)).all())))
+    )

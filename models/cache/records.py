@@ -17,8 +17,10 @@ from sqlalchemy import Connection, Table, select
 from farm.ir.document import digest
 from farm.models import cache, tables
 from farm.models.cache import DEFAULT_SCHEDULE, checksums
-from farm.models.storage.sql import advisory_lock, insert_missing, now, select_among, upsert
+from farm.models.storage.inserts import insert_missing
+from farm.models.storage.sql import among, now, upsert
 from farm.models.tables import artifacts, schedules
+from farm.runtime.plan import read_plan
 
 
 class _Record(msgspec.Struct, array_like=True):
@@ -92,11 +94,11 @@ TABLES: dict[type[Record], Table] = {
 
 def merge(db: Connection, records: Sequence[Any]) -> int:
     """Add records of one kind, in place of any damaged rows. Gives how many artifacts were new."""
-    advisory_lock(db, "jobs")
+    cache.exclude_writers(db)
     table = TABLES[type(records[0])]
     column = next(iter(table.primary_key))
     keys = [digest(x.document) if column.name == "hash" else getattr(x, column.name) for x in records]
-    rows = checksums.whole(db, table, select_among(db, select(table), column, keys))
+    rows = checksums.whole(db, table, db.execute(select(table).where(among(db, column, keys))))
     present = {checksums.key_of(table, row): row for row in rows}
     cache.remove_damaged(db, checksums.take_noted(db))
     match records[0]:
@@ -111,9 +113,8 @@ def merge(db: Connection, records: Sequence[Any]) -> int:
             insert_missing(db, table, map(asdict, records))
         case PlanRecord():
             for planner in sorted({x.planner for x in records}):
-                cache.add_plans(
-                    db, planner, {(x.graph, x.one_scope): x.plan for x in records if x.planner == planner}
-                )
+                plans = {(x.graph, x.one_scope): read_plan(x.plan) for x in records if x.planner == planner}
+                cache.add_plans(db, planner, plans)
     return 0
 
 

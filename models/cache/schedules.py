@@ -1,6 +1,7 @@
 """What tuning has found, for each kernel, target and CPU model.
 
-Each compiler has rows of its own, since two may be tuning at once during an upgrade.
+Each compiler has rows of its own, since two may be tuning at once during an upgrade. A compiler inherits
+another's row if it builds the same bytes, since the row's times are those of the bytes.
 """
 
 from __future__ import annotations
@@ -10,12 +11,15 @@ from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, and_, select
 
-from farm.models import compilers
+from farm.models import cache, compilers
 from farm.models.cache import DEFAULT_SCHEDULE
 from farm.models.cache.checksums import whole
-from farm.models.storage.sql import now, select_among, upsert
+from farm.models.storage.inserts import insert_missing
+from farm.models.storage.sql import Record, now, selecting, upsert
 from farm.models.tables import schedules
 from farm.runtime.keys import ArtifactKey
+
+_for_cpu = selecting(lambda cpu: select(schedules).where(schedules.c.cpu == cpu), schedules.c.kernel)
 
 
 class Standing(NamedTuple):
@@ -40,15 +44,34 @@ def read(
     db: Connection, compiler: str, cpu: str, keys: Collection[ArtifactKey]
 ) -> dict[ArtifactKey, Standing]:
     """This compiler's standings, or else the latest of any other."""
-    query = select(schedules).where(schedules.c.cpu == cpu)
-    is_ours = schedules.c.compiler.in_(compilers.fingerprints(compiler))
-    query = query.order_by(is_ours, schedules.c.saved_at)  # the last is kept
-    rows = whole(db, schedules, select_among(db, query, schedules.c.kernel, (x for x, _ in keys)))
-    return {
-        (row.kernel, row.target): Standing(*(getattr(row, name) for name in Standing._fields))
-        for row in rows
-        if (row.kernel, row.target) in keys
-    }
+    rows = _read(db, compiler, cpu, keys)
+    return {key: Standing(*(getattr(row, name) for name in Standing._fields)) for key, row in rows.items()}
+
+
+def _read(
+    db: Connection, compiler: str, cpu: str, keys: Collection[ArtifactKey]
+) -> dict[ArtifactKey, Record]:
+    ours = compilers.fingerprints(compiler)
+    rows = whole(db, schedules, _for_cpu(db, (kernel for kernel, _ in keys), cpu))
+    ranked = sorted(rows, key=lambda row: (row.compiler in ours, row.saved_at))  # the last is kept
+    return {(row.kernel, row.target): row for row in ranked if (row.kernel, row.target) in keys}
+
+
+def inherit(db: Connection, compiler: str, cpu: str, keys: Collection[ArtifactKey]) -> set[ArtifactKey]:
+    """Take over each standing whose default and winner this compiler has built alike. Gives their keys."""
+    builds = cache.read_builds(db, (kernel for kernel, _ in keys))
+    digests = {(x.kernel, x.target, x.compiler, x.schedule): x.digest for x in builds}
+    inherited = {}
+    for key, row in _read(db, compiler, cpu, keys).items():
+        ours = compilers.fingerprint(compiler, row.target)
+        old, new = (
+            [digests.get((*key, fingerprint, x)) for x in (DEFAULT_SCHEDULE, row.schedule)]
+            for fingerprint in (row.compiler, ours)
+        )
+        if old == new and all(new):
+            inherited[key] = row._asdict() | {"compiler": ours}
+    insert_missing(db, schedules, inherited.values())
+    return set(inherited)
 
 
 def read_progress(db: Connection, compiler: str, cpu: str, key: ArtifactKey) -> bytes:

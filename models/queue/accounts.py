@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, exists, select
+from sqlalchemy import Connection, Executable, exists, select
 
-from farm.models.queue.batches import Record
-from farm.models.storage.sql import now, upsert
+from farm.models.storage.inserts import insert_new
+from farm.models.storage.sql import Record, now, prepared
 from farm.models.tables import accounts, batches
 from farm.runtime.keys import ArtifactKey
 
@@ -19,11 +19,9 @@ class Account(NamedTuple):
 
 
 def add(db: Connection, batch: str, account: Account) -> bool:
-    """False if the batch has one already, or has just been deleted."""
-    if not db.scalar(select(batches.c.id).where(batches.c.id == batch).with_for_update(key_share=True)):
-        return False
-    row = upsert(db, accounts).values(batch=batch, counts=account.counts, built=sorted(account.built))
-    return db.scalar(row.on_conflict_do_nothing().returning(accounts.c.batch)) is not None
+    """False if the batch has one already. The caller must keep the batch from being deleted."""
+    row = {"batch": batch, "counts": account.counts, "built": sorted(account.built)}
+    return insert_new(db, accounts, row)
 
 
 def lacking(db: Connection, seconds: float) -> Sequence[Record]:
@@ -35,5 +33,10 @@ def lacking(db: Connection, seconds: float) -> Sequence[Record]:
 
 
 def read(db: Connection, batch: str) -> Account | None:
-    row = db.execute(select(accounts).where(accounts.c.batch == batch)).first()
+    row = _select(db, batch).first()
     return Account(row.counts, {(kernel, target) for kernel, target in row.built}) if row else None
+
+
+@prepared
+def _select(_: Connection, batch: str) -> Executable:
+    return select(accounts).where(accounts.c.batch == batch)

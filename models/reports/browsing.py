@@ -10,7 +10,7 @@ from sqlalchemy import ColumnElement, Connection, Select, select, tuple_
 
 from farm.models.queue.batches import Record, State, progress_query
 from farm.models.queue.jobs import State as JobState
-from farm.models.storage.sql import select_among
+from farm.models.storage.sql import among
 from farm.models.tables import artifacts, batches, entries, jobs, kernel_ops, kernels
 
 ROWS = 25
@@ -76,7 +76,7 @@ def kernels_by_op(db: Connection, op: str, after: str) -> Page:
 def artifacts_of(db: Connection, hashes: Iterable[str]) -> defaultdict[str, list[Record]]:
     """All that is known of each kernel's artifacts but their code: by target, and then newest first."""
     query = select(*(column for column in artifacts.c if column is not artifacts.c.code))
-    rows = select_among(db, query, artifacts.c.kernel, hashes)
+    rows = db.execute(query.where(among(db, artifacts.c.kernel, list(hashes)))).all()
     found = defaultdict(list)
     for row in sorted(rows, key=lambda row: (row.target, -row.built_at)):
         found[row.kernel].append(row)

@@ -7,10 +7,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import Any
 
 from sqlalchemy import Connection, func, select
 
-from farm.models.storage.sql import connection_id, unlocked, upsert
+from farm.models.storage.inserts import insert
+from farm.models.storage.sql import connection_id, delete_unlocked
 from farm.models.tables import counters
 
 Key = tuple[str, ...]  # a name, and then the values of its labels
@@ -20,11 +22,13 @@ ARTIFACT_BYTES: Key = ("artifact_bytes",)
 
 
 def add(db: Connection, amounts: Mapping[Key, float]) -> None:
-    rows = [{"name": key[0], "labels": "\t".join(key[1:]), "value": x} for key, x in amounts.items() if x]
-    if rows:
-        insert = upsert(db, counters).values(writer=connection_id(db))
-        more = {"value": counters.c.value + insert.excluded.value}
-        db.execute(insert.on_conflict_do_update(index_elements=counters.primary_key, set_=more), rows)
+    rows = ({"name": key[0], "labels": "\t".join(key[1:]), "value": x} for key, x in amounts.items() if x)
+    insert(db, counters, rows, _adding, writer=connection_id(db))
+
+
+def _adding(statement: Any) -> Any:
+    more = {"value": counters.c.value + statement.excluded.value}
+    return statement.on_conflict_do_update(index_elements=counters.primary_key, set_=more)
 
 
 def read(db: Connection) -> defaultdict[Key, float]:
@@ -36,7 +40,7 @@ def read(db: Connection) -> defaultdict[Key, float]:
 
 def fold(db: Connection) -> None:
     """Merge other connections' rows into ours, so that they do not pile up. Callers must not overlap."""
-    theirs = counters.delete().where(unlocked(counters, counters.c.writer != connection_id(db)))
+    theirs = delete_unlocked(counters, counters.c.writer != connection_id(db))
     totals: defaultdict[Key, float] = defaultdict(float)
     for name, labels, value in db.execute(theirs.returning(*counters.c["name", "labels", "value"])):
         totals[_key(name, labels)] += value

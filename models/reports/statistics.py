@@ -14,9 +14,14 @@ from farm.models.queue import batches, jobs
 from farm.models.queue.workers import staffing
 from farm.models.reports import counters
 from farm.models.reports.outcomes import TICKS_PER_SECOND
-from farm.models.storage.sql import now, select_among
+from farm.models.storage.sql import now, selecting
 from farm.models.tables import artifacts
 from farm.runtime.keys import ArtifactKey
+
+_TIMES = artifacts.c["kernel", "target", "compiler", "build_seconds"]
+_build_times = selecting(
+    lambda: select(*_TIMES).where(artifacts.c.schedule == DEFAULT_SCHEDULE), artifacts.c.kernel
+)
 
 
 class Usage(NamedTuple):
@@ -65,11 +70,10 @@ def count_uses(db: Connection, compiler: str, hits: Collection[ArtifactKey], mis
 
     Call it in the transaction that stores the account, so that they count once.
     """
-    built = select(*artifacts.c["kernel", "target", "build_seconds"]).where(
-        artifacts.c.compiler.in_(compilers.fingerprints(compiler)), artifacts.c.schedule == DEFAULT_SCHEDULE
+    ours, rows = compilers.fingerprints(compiler), _build_times(db, (kernel for kernel, _ in hits))
+    saved = sum(
+        seconds for kernel, target, builder, seconds in rows if builder in ours and (kernel, target) in hits
     )
-    rows = select_among(db, built, artifacts.c.kernel, (kernel for kernel, _ in hits))
-    saved = sum(seconds for kernel, target, seconds in rows if (kernel, target) in hits)
     add_usage(db, Usage(len(hits), misses, ticks_saved=round(saved * TICKS_PER_SECOND)))
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import fcntl
 import os
 import re
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from copy import copy
 from pathlib import Path
 from typing import Any
@@ -30,8 +30,8 @@ from sqlalchemy.exc import TimeoutError as PoolTimeoutError
 from farm.errors import FarmError, Unwritable
 from farm.models import cache
 from farm.models.cache import checksums
-from farm.models.storage import sqlite
-from farm.models.storage.sql import CHANNEL, advisory_lock
+from farm.models.storage import listeners, sqlite
+from farm.models.storage.sql import NOTIFICATIONS, Channel, advisory_lock
 from farm.models.tables import REVISION, metadata
 
 _POSTGRESQL_DEFAULTS = {
@@ -85,16 +85,22 @@ class Database:
         self._engine, url = engine, engine.url
         self.is_sqlite = self._engine.dialect.name == "sqlite"
         self._name = url.database if self.is_sqlite else _name_of(url)
+        self._subscriptions = ExitStack()
 
     @classmethod
     def from_url(cls, text: str, connections: int = 10) -> Database:
         """A farm's PostgreSQL database. Nothing is connected or set up yet."""
-        url = _postgresql_url(text)
-        return cls(
-            create_engine(
-                url, hide_parameters=True, pool_size=connections, max_overflow=0, pool_use_lifo=True
-            )
+        engine = create_engine(
+            _postgresql_url(text),
+            hide_parameters=True,
+            pool_size=connections,
+            max_overflow=0,
+            pool_use_lifo=True,
+            isolation_level="AUTOCOMMIT",  # we send BEGIN ourselves
+            # PgBouncer would lose a prepared statement, and its plan would not follow a table's growth.
+            connect_args={"prepare_threshold": None},
         )
+        return cls(engine)
 
     @classmethod
     def in_folder(cls, home: Path) -> Database:
@@ -149,17 +155,20 @@ class Database:
         duplicate._refusal, duplicate._name = refusal, self._name
         return duplicate
 
-    def reading(self) -> AbstractContextManager[Connection]:
-        return self._transaction("BEGIN" if self.is_sqlite else None)
+    def reading(self, *, transaction: bool = False) -> AbstractContextManager[Connection]:
+        """Each query has a snapshot of its own. Cursors and settings need a `transaction`."""
+        return self._transaction("BEGIN" if transaction else None)
 
-    def writing(self) -> AbstractContextManager[Connection]:
+    def writing(self, *, durable: bool = True) -> AbstractContextManager[Connection]:
+        """A commit that is not `durable` does not wait for the disk, and so may be undone by a crash."""
         if self._refusal:
             raise copy(self._refusal)
         # A deferred SQLite transaction that reads and then writes fails at once if it was overtaken.
         return self._transaction(
             "BEGIN IMMEDIATE"
             if self.is_sqlite
-            else f"SET LOCAL idle_in_transaction_session_timeout = '{STALL_SECONDS}s'"
+            else f"BEGIN; SET LOCAL idle_in_transaction_session_timeout = '{STALL_SECONDS}s'"
+            + "; SET LOCAL synchronous_commit = off" * (not durable)
         )
 
     def end_stalled_writers(self, seconds: float = STALL_SECONDS) -> int:
@@ -183,10 +192,11 @@ class Database:
             if opening:
                 db.exec_driver_sql(opening)
             yield db
-            damage = checksums.take_noted(db)
+            damage, notifications = checksums.take_noted(db), db.info.pop(NOTIFICATIONS, ())
+        listeners.tell_in_process(self._name, notifications)
         if damage:
             with suppress(Unwritable), self.writing() as db:
-                advisory_lock(db, "jobs")
+                cache.exclude_writers(db)
                 cache.remove_damaged(db, damage)
 
     @contextmanager
@@ -214,22 +224,13 @@ class Database:
             finally:
                 db.invalidate()
 
-    @contextmanager
-    def listening(self) -> Iterator[Callable[[float], None]]:
-        """Gives a function that waits, for at most so many seconds, until `sql.notify` is committed."""
-        import psycopg
-
-        with self.outside_transactions() as db:
-            db.exec_driver_sql(f"LISTEN {CHANNEL}")
-            connection: Any = db.connection.driver_connection
-
-            def wait(seconds: float) -> None:
-                try:
-                    list(connection.notifies(timeout=seconds, stop_after=1))
-                except psycopg.Error as error:
-                    raise OperationalError(None, None, error) from error
-
-            yield wait
+    def subscribe(self, channel: Channel, heard: listeners.Subscriber) -> None:
+        """Until this is closed, call `heard`, on any thread, for each `sql.notify` that is committed."""
+        self._subscriptions.callback(
+            listeners.listen_in_process(self._name, channel, heard)
+            if self.is_sqlite
+            else listeners.listen_to_postgresql(self.outside_transactions, channel, heard)
+        )
 
     def check(self) -> None:
         """Fail unless the database answers, and has our schema."""
@@ -279,4 +280,5 @@ class Database:
         return revision
 
     def close(self) -> None:
+        self._subscriptions.close()
         self._engine.dispose()

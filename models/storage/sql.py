@@ -1,41 +1,85 @@
-"""Bulk reads and writes, and the little that the two databases spell differently."""
+"""Prepared statements, bulk reads, and the little that the two databases spell differently."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+import json
+from collections.abc import Callable, Collection, Iterable
+from functools import wraps
 from importlib import import_module
-from typing import Any
+from typing import Any, Concatenate, Literal, ParamSpec, TypeAlias
 from zlib import crc32
 
 from sqlalchemy import (
+    ARRAY,
     ColumnElement,
     Connection,
+    CursorResult,
+    Delete,
+    Dialect,
     Double,
+    Executable,
     Integer,
     Row,
     Select,
     Table,
+    TypeDecorator,
+    any_,
+    bindparam,
+    cast,
+    func,
     literal_column,
     select,
     tuple_,
+    type_coerce,
 )
+from sqlalchemy.types import NullType
 
-CHANNEL = "farm"
-_MAX_KEYS = 10_000  # in one statement, well within either database's limit on parameters
+Values = ParamSpec("Values")
+Record: TypeAlias = Row[*tuple[Any, ...]]
+Channel: TypeAlias = Literal["farm", "farm_ended"]
+NEWS: Channel = "farm"  # a scheduler may have something to do
+PROGRESS = "progress"  # the payload of news that is only of a batch under way
+ENDED: Channel = "farm_ended"  # the batch that the payload names has ended
+NOTIFICATIONS = "notifications"  # in a SQLite connection's `info`, until it commits
+
 _CLOCKS = {
-    "sqlite": "((julianday('now') - 2440587.5) * 86400)",
-    "postgresql": "extract(epoch from clock_timestamp())",
+    "sqlite": literal_column("((julianday('now') - 2440587.5) * 86400)", Double),
+    "postgresql": literal_column("date_part('epoch', clock_timestamp())", Double),
 }
+_CONNECTION_IDS = {
+    "sqlite": literal_column("0", Integer),
+    "postgresql": literal_column("pg_backend_pid()", Integer),
+}
+
+
+def prepared(
+    build: Callable[Concatenate[Connection, Values], Executable],
+) -> Callable[Concatenate[Connection, Values], CursorResult[*tuple[Any, ...]]]:
+    """Turn a function that builds a statement into one that runs it.
+
+    Building a statement costs ten times what running it does. So `build` is called only once for each
+    database, with placeholders for its arguments. It may put them in the statement, but not look at them.
+    """
+    statements: dict[str, Executable] = {}
+
+    @wraps(build)
+    def run(db: Connection, /, *values: Values.args, **_: Values.kwargs) -> CursorResult[*tuple[Any, ...]]:
+        parameters = {f"p{n}": value for n, value in enumerate(values)}
+        if db.dialect.name not in statements:
+            statements[db.dialect.name] = build(db, *map(bindparam, parameters))  # type: ignore[arg-type, call-arg]
+        return db.execute(statements[db.dialect.name], parameters)
+
+    return run
 
 
 def now(db: Connection) -> ColumnElement[float]:
     """The database's clock, as those of its clients disagree."""
-    return literal_column(_CLOCKS[db.dialect.name], Double)
+    return _CLOCKS[db.dialect.name]
 
 
 def connection_id(db: Connection) -> ColumnElement[int]:
     """An id that differs between any two transactions that are writing at once."""
-    return literal_column("pg_backend_pid()" if db.dialect.name == "postgresql" else "0", Integer)
+    return _CONNECTION_IDS[db.dialect.name]
 
 
 def advisory_lock(db: Connection, topic: str, *, shared: bool = False) -> None:
@@ -53,10 +97,17 @@ def forgo_jit(db: Connection) -> None:
         db.exec_driver_sql("SET LOCAL jit = off")
 
 
-def notify(db: Connection) -> None:
-    """Wake the schedulers by NOTIFY when this transaction commits. They also poll, so it may be lost."""
+@prepared
+def _pg_notify(_: Connection, channel: str, payload: str) -> Executable:
+    return select(func.pg_notify(channel, payload))
+
+
+def notify(db: Connection, channel: Channel = NEWS, payload: str = "") -> None:
+    """Tell a channel's subscribers when this transaction commits. It may be lost, so they also poll."""
     if db.dialect.name == "postgresql":
-        db.exec_driver_sql(f"NOTIFY {CHANNEL}")
+        _pg_notify(db, channel, payload)
+    else:
+        db.info.setdefault(NOTIFICATIONS, []).append((channel, payload))
 
 
 def unlocked(
@@ -64,36 +115,54 @@ def unlocked(
     *conditions: ColumnElement[bool],
     order: Iterable[ColumnElement[Any]] = (),
     limit: int | None = None,
+    deleting: bool = False,
 ) -> ColumnElement[bool]:
     """A condition that selects rows with SKIP LOCKED, so that changing them can never deadlock."""
     chosen = select(*table.primary_key).where(*conditions).order_by(*order).limit(limit)
+    locked = chosen.with_for_update(skip_locked=True, key_share=not deleting, of=table)
     # Unless it is materialized, PostgreSQL may run it again for each row, and pass the limit.
-    held = (
-        chosen.with_for_update(skip_locked=True, key_share=True, of=table).cte().prefix_with("MATERIALIZED")
-    )
-    return tuple_(*table.primary_key).in_(select(held))
+    return tuple_(*table.primary_key).in_(select(locked.cte().prefix_with("MATERIALIZED")))
 
 
-def among(column: ColumnElement[Any], keys: Iterable[Any]) -> Iterator[ColumnElement[bool]]:
-    """`column IN keys`, as conditions small enough for one statement each."""
-    ordered = sorted(set(keys))
-    for start in range(0, len(ordered), _MAX_KEYS):
-        yield column.in_(ordered[start : start + _MAX_KEYS])
+def delete_unlocked(table: Table, *conditions: ColumnElement[bool]) -> Delete:
+    return table.delete().where(unlocked(table, *conditions, deleting=True))
 
 
-def select_among(
-    db: Connection, query: Select[*tuple[Any, ...]], column: ColumnElement[Any], keys: Iterable[Any]
-) -> list[Row[*tuple[Any, ...]]]:
-    return [row for part in among(column, keys) for row in db.execute(query.where(part))]
+class _Keys(TypeDecorator[Collection[str | int]]):
+    """Numbers or printable words, as JSON or as an array's text. psycopg's own arrays are far slower."""
+
+    impl = NullType  # an array that is cast from a typed string would be parsed again for each row
+    cache_ok = True
+
+    def process_bind_param(self, value: Collection[str | int] | None, dialect: Dialect) -> str:
+        text = json.dumps(list(value or ()), ensure_ascii=False)
+        return f"{{{text[1:-1]}}}" if dialect.name == "postgresql" else text
+
+
+def among(db: Connection, column: ColumnElement[Any], keys: Collection[Any]) -> ColumnElement[bool]:
+    """`column IN keys`. The keys are one parameter, so any number of them make the same statement."""
+    listed = type_coerce(keys, _Keys)
+    if db.dialect.name == "postgresql":
+        return column == any_(cast(listed, ARRAY(column.type)))
+    return column.in_(select(func.json_each(listed).table_valued("value").c.value))
+
+
+def selecting(
+    query: Callable[..., Select[*tuple[Any, ...]]], column: ColumnElement[Any]
+) -> Callable[..., list[Record]]:
+    """A prepared `query` of the rows whose `column` is among some keys. Call it as `(db, keys, *values)`."""
+
+    @prepared
+    def run(db: Connection, keys: Collection[Any], *values: object) -> Executable:
+        return query(*values).where(among(db, column, keys))
+
+    def rows(db: Connection, keys: Iterable[Any], *values: object) -> list[Record]:
+        distinct = sorted(set(keys))
+        return list(run(db, distinct, *values).all()) if distinct else []
+
+    return rows
 
 
 def upsert(db: Connection, table: Table) -> Any:
     """An INSERT that has the `on_conflict` methods."""
     return import_module(f"sqlalchemy.dialects.{db.dialect.name}").insert(table)
-
-
-def insert_missing(db: Connection, table: Table, rows: Iterable[Mapping[str, Any]], **common: Any) -> None:
-    """Insert the rows whose keys are new. Writers that took keys in different orders would deadlock."""
-    ordered = sorted(rows, key=lambda row: tuple(row.values()))
-    if ordered:
-        db.execute(upsert(db, table).values(**common).on_conflict_do_nothing(), ordered)

@@ -21,7 +21,7 @@ _WAIT_SECONDS = 120
 _LOG_BYTES = 4 << 20  # what the write-ahead log is cut back to, after a large transaction
 HOME_HINT = (
     "free some space, or set FARM_HOME to a folder that you can write, on a local disk; "
-    "`farm lookup` and `farm cache export` only need to read this one"
+    "this one still serves what it has cached"
 )
 _SHARE_HINT = (
     "to share FARM_HOME, its owner runs `chmod -R g+w` and `chmod g+s` on it; or use one of your own"

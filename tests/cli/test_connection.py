@@ -25,7 +25,7 @@ def closed_port(monkeypatch):
 
 
 def downloads(remote):
-    count = sum(b'"code":true' in body for _, _, body in remote.recorder.requests)
+    count = sum(path.startswith("/v1/code/") for _, path, _ in remote.recorder.requests)
     remote.recorder.requests.clear()
     return count
 
@@ -47,6 +47,9 @@ def test_artifacts_are_fetched_once_and_again_if_they_rot(cli, remote, home):
 def test_an_artifact_that_arrives_damaged_is_not_kept(cli, remote, home, monkeypatch):
     remote.keep_building()
     reply = artifacts.reply
+    monkeypatch.setattr(
+        artifacts.cache, "read_code_by_digest", lambda _, wanted: dict.fromkeys(wanted, b"rot")
+    )
     monkeypatch.setattr(artifacts, "reply", lambda x: reply_with(reply(x), b'"code":"f0VM', b'"code":"AAAA'))
     result = cli("submit", write_kernel(Path("k.json")), "-o", "out")
     assert (result.code, "does not match its digest" in result.err) == (1, True)
@@ -146,4 +149,4 @@ def test_a_remote_client_loads_no_database_or_compiler(cli, remote):
     command = [sys.executable, "-X", "importtime", "-m", "farm", "submit", "k.json", "-o", "out"]
     log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
-    assert imported & {"httpx", "sqlalchemy", "llvmlite", "fastapi", "celery"} == {"httpx"}
+    assert imported & {"urllib3", "sqlalchemy", "llvmlite", "fastapi", "celery"} == {"urllib3"}

@@ -28,6 +28,12 @@ CONTENTS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def no_prepared_bundles(monkeypatch):
+    """One would be served without a look at the damage."""
+    monkeypatch.setenv("FARM_KEEP_WEIGHTS", "0")
+
+
 @pytest.fixture
 def key(cli):
     onnx.save(matmul(), "m.onnx")

@@ -23,6 +23,8 @@ def run(step):
     verb, _, rest = step.partition(" ")
     if verb == "sh":
         return os.system(rest)
+    if verb == "imported":
+        return int(rest in sys.modules)
     if verb == "compile":
         try:
             return farm.compile(rest).save("compiled.farm")
@@ -75,12 +77,32 @@ def test_a_read_only_cache_serves_what_it_has(cli, privately, home, left):
         Path("copy").mkdir()
         subprocess.run(["cp", *(home / x for x in ["farm.db", *left]), "copy"], check=True)
     reads = ["lookup m.onnx -o found.farm", "compile m.onnx", "status", "cache verify", "cache export file"]
-    reads += ["cache stats", "explain m.onnx", f"lookup {key}", f"explain {key}"]
-    writes = ["cache gc", "submit new.onnx", "compile new.onnx", "cache import file"]
+    reads += [
+        "cache stats",
+        "explain m.onnx",
+        f"lookup {key}",
+        f"explain {key}",
+        "submit m.onnx -o submitted",
+    ]
+    writes = [
+        "cache gc",
+        "submit new.onnx",
+        "compile new.onnx",
+        "cache import file",
+        "submit m.onnx --verify",
+    ]
     results = privately("sh mount --bind -o ro copy home", *reads, *writes)
     assert [code for code, _ in results] == [0] * (1 + len(reads)) + [1] * len(writes), results
     assert all("set FARM_HOME to a folder that you can write" in text for _, text in results[-len(writes) :])
     assert_multiplies(farm.load("found.farm"))
+    assert_multiplies(farm.load("compiled.farm"))
+    assert_multiplies(farm.load("submitted/m.farm"))
+
+
+def test_a_read_only_home_gives_a_warm_start(privately):
+    farm.compile("m.onnx")
+    results = privately("sh mount --bind -o ro home home", "compile m.onnx", "imported sqlalchemy")
+    assert [code for code, _ in results] == [0, 0, 0], results
     assert_multiplies(farm.load("compiled.farm"))
 
 

@@ -18,7 +18,7 @@ from farm.models.storage.database import Database, DatabaseUnavailable
 from farm.models.tables import jobs as job_table
 from farm.protocol.messages import Entry, Request
 from farm.runtime.targets import target_named
-from farm.scheduler import accounts, batches, retries
+from farm.scheduler import accounts, batches, retries, steps
 from farm.scheduler.dispatch import choose
 from farm.workers import celery, fingerprints, jobs
 from tests.batch_inputs import kernel
@@ -26,12 +26,14 @@ from tests.batch_inputs import kernel
 HOST = target_named("host").name
 
 
-def create(database, batch, sizes, **options):
+def request_for(sizes):
     graphs = [msgspec.Raw(Variant.read(kernel(size), {}).document) for size in sizes]
     entries = [Entry(str(n), n, True, HOST, {"n": n, "m": (1, 9)}) for n in range(len(graphs))]
-    batches.create(
-        database, batch, Request(graphs, entries, HOST, verify=True), fingerprints.current(), **options
-    )
+    return Request(graphs, entries, HOST, verify=True)
+
+
+def create(database, batch, sizes, **options):
+    batches.create(database, batch, request_for(sizes), fingerprints.current(), **options)
 
 
 def drive(database, batch):
@@ -66,9 +68,12 @@ def test_only_an_unfinished_batch_is_cancelled(database):
     create(database, "empty", [])
     create(database, "b", [1])
     assert [batches.advance(database, batch, []) for batch in ("empty", "b")] == [True, False]
-    [generate] = fingerprints.current().queues([Kind.GENERATE])
+    build, _, generate = fingerprints.current().queues([Kind.BUILD, Kind.GENERATE])
     [progress] = batches.status(database, "b")
-    assert progress.waiting == ["no scheduler is running", f"no worker for this queue: {generate}"]
+    assert progress.waiting == [
+        "no scheduler is running",
+        *(f"no worker for this queue: {x}" for x in (build, generate)),
+    ]
     for batch in ("empty", "b"):
         batches.cancel(database, batch)
     states = {x.batch: (x.state, x.waiting) for x in batches.status(database, None)}
@@ -79,45 +84,52 @@ def test_only_an_unfinished_batch_is_cancelled(database):
         batches.cancel(database, "other")
 
 
+def generating(waiting):
+    return [x for x in waiting if x.queue.startswith(Kind.GENERATE)]
+
+
 def test_a_new_batch_is_sent_first_and_spread_over_the_workers(database):
     def send(room):
         with database.reading() as db:
-            waiting = backlogs(db, 60)
-        return [(message.batch, len(message.ids)) for message in choose(database, waiting, 2, room)]
+            waiting = generating(backlogs(db, 60))
+        return [(message.batch, len(message.ids)) for message in choose(database, waiting, 2, room, 60)]
 
     create(database, "large", range(1, 81))
     batches.advance(database, "large", [])
     assert send(room=1) == [("large", 16)]
-    create(database, "small", range(101, 105))
+    create(database, "small", range(101, 103))
     batches.advance(database, "small", [])
     assert send(room=-1) == []
-    assert send(room=3) == [("small", 2), ("small", 2), ("large", 16)]
+    assert send(room=3) == [("small", 1), ("small", 1), ("large", 16)]
 
 
 def test_a_batch_that_needs_no_work_waits_for_no_scheduler(database):
     create(database, "first", [1, 2])
     drive(database, "first")
-    for batch, sizes in (("cached", [2, 1]), ("new", [1, 3])):
-        create(database, batch, sizes)
-        batches.finish_if_cached(database, batch)
-    [cached], [new] = (batches.status(database, batch) for batch in ("cached", "new"))
-    assert (cached.state, cached.counts.cached, new.state, new.jobs) == ("done", 2, "running", 0)
+    new, cached = (
+        batches.create_if_cached(database, batch, request_for(sizes), fingerprints.current(), "ann")
+        for batch, sizes in (("new", [1, 3]), ("cached", [2, 1]))
+    )
+    assert (new, cached) == (None, accounts.report(database, "cached"))
+    progress, _ = batches.status(database, None)
+    assert (progress.batch, progress.state, progress.ok, progress.counts.cached) == ("cached", "done", 2, 2)
 
 
 def test_an_account_that_a_crash_missed_is_drawn_up_later(database, monkeypatch):
-    monkeypatch.setattr(batches, "settle", lambda *_: None)
     create(database, "b", [1, 2])
-    drive(database, "b")
+    with monkeypatch.context() as patch:
+        patch.setattr(accounts, "draw_up", lambda *_: None)
+        drive(database, "b")
     assert batches.status(database, "b")[0].counts is None
     accounts.settle_overdue(database)
     assert batches.status(database, "b")[0].counts.built == 2
 
 
 def test_graphs_that_are_slow_to_plan_are_planned_over_several_turns(database, monkeypatch):
-    monkeypatch.setattr(batches, "PLANNING_SECONDS", 0)
+    monkeypatch.setattr(steps, "PLANNING_SECONDS", 0)
     create(database, "b", [1, 2, 3])
     batches.advance(database, "b", [])
-    assert [(x.ok, x.jobs) for x in batches.status(database, "b")] == [(0, 1)]
+    assert [(x.ok, x.jobs) for x in batches.status(database, "b")] == [(0, 2)]  # and the runner
     drive(database, "b")
     assert accounts.report(database, "b").counts.built == 3
 
@@ -136,9 +148,9 @@ def test_owners_take_turns(database):
         create(database, f"{owner}{n}", range(10 * n + 1, 10 * n + 2 + (owner == "other")), owner=owner)
         batches.advance(database, f"{owner}{n}", [])
     with database.reading() as db:
-        live, waiting = rows.read_live(db), backlogs(db, 60)
+        live, waiting = rows.read_live(db), generating(backlogs(db, 60))
     assert [x.id for x in live[:3]] == ["flood0", "other6", "flood1"]
-    assert [message.batch for message in choose(database, waiting, 2, 4)] == [
+    assert [message.batch for message in choose(database, waiting, 2, 4, 60)] == [
         "flood0",
         "other6",
         "flood1",
@@ -151,7 +163,9 @@ def take(database, scheduler):
     with database.writing() as db:
         for batch in retries.to_take(rows.read_live(db), scheduler):
             rows.take(db, batch, scheduler)
-        return rows.read_due(db, scheduler, batches.WINDOW)
+        return rows.read_due(
+            db, [x.id for x in rows.read_live(db) if x.scheduler == scheduler], batches.WINDOW
+        )
 
 
 def test_a_batch_that_breaks_its_scheduler_says_why_and_then_fails(database, monkeypatch):
@@ -177,7 +191,7 @@ def test_a_batch_that_kills_its_schedulers_fails_alone_and_restarts_fail_none(da
             for batch in due:
                 retries.try_advancing(database, batch, [], 9)
     states = {x.batch: (x.state, x.jobs) for x in batches.status(database, None)}
-    assert states == {"deadly": ("failed", 0), "innocent": ("running", 2)}
+    assert states == {"deadly": ("failed", 0), "innocent": ("running", 3)}
     assert "died or hung" in batches.status(database, "deadly")[0].errors[0]["message"]
 
 

@@ -77,6 +77,24 @@ def test_a_target_s_row_changes_only_its_back_end(monkeypatch, target, backend):
     assert {name for name, _ in before.items() - by_name(ROOT).items()} == {backend}
 
 
+def test_only_an_edit_to_what_verifies_keeps_verdicts_from_being_shared(copy):
+    expected = {
+        "compiler/cpu/tiles.py": set(),
+        "compiler/gpu/tiles.py": set(),
+        "compiler/loops/lower.py": set(),
+        "runtime/cuda/call.py": {"gpu"},
+        "workers/verify/tolerance.py": {"cpu", "gpu"},
+        "ops/elementwise.py": {"cpu", "gpu"},
+    }
+    found = {}
+    for file in expected:
+        before = by_name(copy)
+        change(copy / file)
+        after = by_name(copy)
+        found[file] = {x for x in compilers.BACKENDS if not compilers.share_verifier(before[x], after[x])}
+    assert found == expected
+
+
 def test_every_form_of_import_is_followed(tmp_path):
     (tmp_path / "p").mkdir()
     for name in ("__init__", "a", "b", "c", "d", "unused"):
@@ -109,16 +127,17 @@ print(*opened, *(m.__file__ for name, m in sys.modules.items() if name.startswit
 """
 
 
-@pytest.mark.parametrize("name", fingerprints.ROOTS)
+@pytest.mark.parametrize("name", ["planner", "expander", *compilers.BACKENDS])
 def test_every_file_that_the_work_reads_is_covered_or_irrelevant(name):
     x = tensor(8)
     kernel = encode(Graph((x,), (x + x,)))
-    command = [sys.executable, "-c", _WORK, name, *fingerprints.ROOTS[name]]
+    roots = *fingerprints.ROOTS[name], *fingerprints.ROOTS.get(f"{name} verifier", ())
+    command = [sys.executable, "-c", _WORK, name, *roots]
     files = map(Path, subprocess.check_output(command, input=kernel).decode().splitlines())
     read = {
         str(x.relative_to(ROOT)) for x in files if x.is_relative_to(ROOT) and "__pycache__" not in x.parts
     }
-    covered = fingerprints.Package(ROOT, MEMO).covered(fingerprints.ROOTS[name]).keys()
+    covered = fingerprints.Package(ROOT, MEMO).covered(roots).keys()
     assert read & covered
     assert not [file for file in read - covered if not IRRELEVANT.fullmatch(file)]
     assert not [file for file in covered if "__doc__" in (ROOT / file).read_text()]

@@ -86,11 +86,11 @@ def test_gc_between_any_two_transactions_of_a_batch(connect, database, monkeypat
     other, writing = connect(), database.writing
     monkeypatch.setattr(space, "give_back", lambda *_: None)
 
-    def interrupted():
+    def interrupted(**options):
         if not batches.has_ended(other, "b"):  # or its result would have gone uncollected for too long
             age(other, HOUR)
         gc.collect(other, 0)
-        return writing()
+        return writing(**options)
 
     monkeypatch.setattr(database, "writing", interrupted)
     drive(database, "b")
@@ -102,14 +102,15 @@ def test_gc_between_any_two_transactions_of_a_batch(connect, database, monkeypat
 
 
 def test_a_batch_may_be_collected_before_its_account_is_stored(connect, database, monkeypatch):
-    create(database, "b", [1])
+    monkeypatch.setattr("farm.scheduler.steps.MAX_ENTRIES", 1)  # or its last step would store the account
+    create(database, "b", [1, 2])
     other, writing = connect(), database.writing
 
-    def interrupted():
+    def interrupted(**options):
         if batches.has_ended(other, "b"):
             age(other, DAY)
             gc.collect(other, 0)
-        return writing()
+        return writing(**options)
 
     monkeypatch.setattr(database, "writing", interrupted)
     drive(database, "b")

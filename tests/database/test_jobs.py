@@ -43,8 +43,8 @@ def test_a_job_that_ended_after_the_scheduler_looked_is_not_run_again(db):
 def test_a_failure_is_final_only_for_the_batches_that_waited_for_it(db):
     [job_id] = claim(db, limit=1)
     jobs.fail(db, "w", job_id, FarmError("no"))
-    assert jobs.require(db, "first", {1: BUILDS[:1]})[BUILDS[0]].message == "no"
-    assert not jobs.require(db, "second", {0: BUILDS[:1]})
+    assert jobs.require(db, "first", {1: BUILDS[:1]}).failed[BUILDS[0]].message == "no"
+    assert jobs.require(db, "second", {0: BUILDS[:1]}) == ({}, 1)
     assert list(claim(db, "second")) == [job_id]
 
 
@@ -58,7 +58,7 @@ def test_an_expired_lease_costs_a_try_and_handing_back_does_not(db):
     for attempt in range(jobs.MAX_ATTEMPTS):
         assert len(claim(db, retry=attempt > 0)) == 3
         jobs.recover(db)
-    assert jobs.require(db, "first", {0: BUILDS}).keys() == set(BUILDS)
+    assert jobs.require(db, "first", {0: BUILDS}).failed.keys() == set(BUILDS)
 
 
 def test_only_entries_in_the_window_whose_jobs_have_ended_are_ready(db):
@@ -68,7 +68,7 @@ def test_only_entries_in_the_window_whose_jobs_have_ended_are_ready(db):
     assert ready() == []
     jobs.finish(db, claim(db))
     assert ready() == [0, 1]
-    batches.finish_entries(db, "first", {0: None})
+    batches.finish_entries(db, "first", {0: None}, new_jobs=3)
     assert ready() == [1, 2]
     [progress] = batches.read_progress(db, "first", 1)
     assert (progress.entries, progress.ok, progress.jobs, progress.jobs_left) == (3, 1, 3, 0)
@@ -136,9 +136,8 @@ def test_one_scheduler_has_a_batch_while_its_lease_lasts(db):
 
 def test_a_batch_is_due_when_it_is_taken_or_has_a_ready_entry_in_its_window(db):
     def due(window):
-        return {batch.id for batch in batches.read_due(db, "w", window)}
+        return {batch.id for batch in batches.read_due(db, ["first", "second"], window)}
 
-    assert due(3) == set()
     for batch in batches.read_live(db):
         batches.take(db, batch, "w")
     assert due(3) == {"first", "second"}
@@ -155,6 +154,7 @@ def test_a_restamped_batch_begins_again_and_refuses_work_done_under_the_old_stam
     before = batches.read(db, "first")
     batches.restamp(db, before, {"compiler": "newer"})
     assert not batches.hold(db, before)
+    assert batches.hold_entries(db, before, [2]) is None
     assert (batches.count_pending(db), len(batches.ready_entries(db, "first", 9))) == (6, 3)
 
 

@@ -11,12 +11,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sqlalchemy import select
 
-from farm import FarmError
+from farm import FarmError, compiler
 from farm.client.inputs import Variant
-from farm.models import tables
+from farm.models import compilers, tables
 from farm.models.cache import garbage
 from farm.models.cache.schedules import Kinship
 from farm.models.queue import jobs as job_rows
+from farm.models.queue import workers
 from farm.models.queue.jobs import BUILDING, Kind
 from farm.models.queue.workers import Worker
 from farm.protocol.messages import Entry, Request
@@ -104,9 +105,11 @@ def tried(monkeypatch):
     return seen
 
 
-def upgrade(monkeypatch):
-    newer = fingerprints.current()._replace(compiler="newer")
+def upgrade(monkeypatch, name="newer", *, same_bytes=False):
+    newer, build = fingerprints.current()._replace(compiler=name), compiler.build
     monkeypatch.setattr(fingerprints, "current", lambda: newer)
+    if not same_bytes:
+        monkeypatch.setattr(compiler, "build", lambda *arguments: build(*arguments) + b"newer")
 
 
 def test_a_winner_is_served_to_its_cpu_model_alone(farm, tried):
@@ -223,10 +226,12 @@ def test_an_upgrade_checks_a_schedule_again_and_a_pool_times_it(farm, tried, mon
     upgrade(monkeypatch)
     farm.has_pool = False
     after = farm.run()
-    assert (after.listing.compiler, farm.code(after)) == ("newer", farm.code(before))
+    assert (after.listing.compiler, farm.code(after)) == ("newer", farm.code(before) + b"newer")
     assert [x.passed for x in farm.rows(tables.artifacts, tables.artifacts.c.schedule != "")] == [True] * 2
 
     farm.has_pool = True
+    with farm.database.writing() as db:
+        workers.register(db, farm.tuner._replace(id="newer"), 60)
     assert farm.build(farm.submit())  # without waiting for the pool
     with farm.database.writing() as db:
         job_rows.withdraw(db, farm.tuner.queues)
@@ -235,6 +240,19 @@ def test_an_upgrade_checks_a_schedule_again_and_a_pool_times_it(farm, tried, mon
     assert len(tried) == 3
     [timed] = farm.rows(tables.schedules, tables.schedules.c.compiler == "newer")
     assert timed.schedule == tried[0]
+
+
+def test_an_upgrade_that_gives_the_same_bytes_neither_checks_nor_times_them(farm, tried, monkeypatch):
+    before = farm.run(seconds=AMPLE)
+    [ours, _] = compilers.fingerprints(fingerprints.current().compiler)
+    upgrade(monkeypatch, f"newer{ours}", same_bytes=True)
+    monkeypatch.setattr("farm.workers.verify.verifier.verify", lambda *_: "it was verified again")
+    tried.clear()
+    after = farm.run(seconds=AMPLE)
+    assert (farm.code(after), after.counts.built, tried) == (farm.code(before), 1, [])
+    assert after.tuning == msgspec.structs.replace(before.tuning, searches=0)
+    old, new = farm.rows(tables.schedules)
+    assert (new.compiler, new.progress, new.spent) == (f"newer{ours}", old.progress, old.spent)
 
 
 def test_two_versions_keep_their_own_progress(farm, tried, monkeypatch):
@@ -288,7 +306,7 @@ def test_a_schedule_that_an_upgrade_breaks_gives_way_to_the_default(farm, monkey
         monkeypatch.setattr("farm.workers.verify.verifier.verify", lambda *_: "it differs")
     else:
         replace_schedule(farm, '{"version":0}')
-    assert farm.code(farm.run()) == farm.code(default)
+    assert farm.code(farm.run()) == farm.code(default) + b"newer"
     farm.finish(batch := farm.submit())
     assert batches.status(farm.database, batch)[0].jobs == 0
     assert len(farm.rows(tables.schedules)) == 1

@@ -31,7 +31,9 @@ from farm.scheduler import accounts, batches
 from farm.workers import fingerprints
 from scripts.cluster import FARM, Cluster
 from scripts.processes import Process
+from scripts.servers import PgBouncer
 from tests.farm.cluster import eventually, write_kernels
+from tests.servers import require
 
 HOST = target_named("host").name
 HOOKS = {
@@ -56,11 +58,15 @@ def _send_task(*arguments, send=Celery.send_task, **options):
         send(*arguments, **options)
 Celery.send_task = _send_task
 """,
-    "scheduler/batches.py": """
-def _resolve_with_plans(database, resolver, planner, wanted, resolve=_resolve_with_plans):
-    while any((CONTROLS / f"slow-{entry.graph}").exists() for entry in wanted):
+    "scheduler/steps.py": """
+def _plan(step, database, plan=Step.plan):
+    while any((CONTROLS / f"slow-{entry.graph}").exists() for entry in step.entries):
         pass
-    return resolve(database, resolver, planner, wanted)
+    plan(step, database)
+    if step.entries:
+        with (CONTROLS / "schedulers").open("a") as schedulers:
+            print(__import__("os").getpid(), file=schedulers)
+Step.plan = _plan
 """,
 }
 LEASE_SECONDS = 3
@@ -86,6 +92,12 @@ class Rig(ExitStack):
         self.cluster = self.enter_context(Cluster(folder, postgres.new_database(), redis.url))
         self.database = self.enter_context(closing(Database.from_url(self.cluster.database_url)))
         self.database.upgrade()
+
+    def pool_connections(self):
+        """Workers started from now on go through PgBouncer."""
+        require(PgBouncer.program_name)
+        bouncer = self.enter_context(PgBouncer.temporary(postgres=self.postgres))
+        self.cluster.pooled_url = bouncer.url_for(self.cluster.database_url)
 
     def _append(self, file, text):
         with (self.code / "farm" / file).open("a") as source:

@@ -84,9 +84,11 @@ def test_the_commands_in_the_file_make_a_working_farm(postgres, redis, broker_ur
     with psycopg.connect(postgres.url, autocommit=True) as db:
         db.execute(f"CREATE DATABASE {services['postgres']['environment']['POSTGRES_DB']}")
     port = free_port()
-    local = {"@postgres:": "@127.0.0.1:", "@redis:": "@127.0.0.1:", "0.0.0.0": "127.0.0.1"}
+    local = {"@postgres:": "@127.0.0.1:", "@redis:": "@127.0.0.1:", "@pgbouncer:": "@127.0.0.1:"}
+    local |= {"0.0.0.0": "127.0.0.1", "6432": str(free_port())}
     local |= {"5432": str(postgres.port), "6379": str(redis.port), "8750": str(port)}
     folders = [Path(sys.executable).parent, postgres.program.resolve().parent, redis.program.parent]
+    folders += [require("pgbouncer").parent, "/bin"]
     path = os.pathsep.join(map(str, folders))
 
     def on_loopback(text):
@@ -107,7 +109,16 @@ def test_the_commands_in_the_file_make_a_working_farm(postgres, redis, broker_ur
         processes = {}
         order = TopologicalSorter({name: service.get("depends_on", ()) for name, service in services.items()})
         for name in order.static_order():
-            if "build" in services[name]:
+            if name == "pgbouncer":
+                shell, script, *arguments = command(*services[name]["command"])
+                assert f"COPY {script} /scripts/" in (ROOT / "Dockerfile").read_text()
+                started = [shell, "-c", (ROOT / script).read_text(), "sh", *arguments]
+                started[started.index("postgres")] = "127.0.0.1"
+                user = {"user": "nobody"} if os.geteuid() == 0 else {}  # as in its image
+                variables = environment(name) | {"TMPDIR": str(postgres.folder)}
+                processes[name] = Process(started, tmp_path / name, env=variables, cwd="/", **user)
+                stack.callback(processes[name].kill)
+            elif "build" in services[name]:
                 started = command(*services[name]["command"])
                 processes[name] = Process(started, tmp_path / name, env=environment(name), cwd=tmp_path)
                 stack.callback(lambda process=processes[name]: print(process.output()))
@@ -129,6 +140,7 @@ def test_the_commands_in_the_file_make_a_working_farm(postgres, redis, broker_ur
         leaseholders = ("generate", "build", "tune", "scheduler")
         assert [processes[name].stop() for name in leaseholders] == [0, 0, 0, 0]
         assert not any(map(is_healthy, leaseholders))
+        processes["pgbouncer"].kill()
         postgres.stop()
         redis.stop()
         assert not any(map(is_healthy, checked))

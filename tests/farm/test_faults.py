@@ -16,6 +16,7 @@ KERNELS = 40  # more than a chunk for each worker
 @pytest.fixture(scope="module")
 def rig(tmp_path_factory, postgres, redis):
     with Rig(tmp_path_factory.mktemp("faults"), postgres, redis) as rig:
+        rig.pool_connections()  # as in Compose
         yield rig
 
 

@@ -1,5 +1,6 @@
 """A real model through a real farm."""
 
+import hashlib
 import json
 
 import httpx
@@ -52,16 +53,16 @@ def test_minilm(cluster, minilm, redis, tmp_path, monkeypatch):
         second = client(cluster, "submit", minilm, *options, home=tmp_path / "empty")
     assert json.loads(second.stdout)["built"] == 0
     assert (tmp_path / "second/model.farm").read_bytes() == embedded
-    assert len(recorder.requests) <= 5
+    assert [method for method, _, _ in recorder.requests] == ["PUT", "GET"]
 
-    # Other weights make the very same request, so it holds none, in any encoding.
+    # Other weights make the very same graph, so it holds none, in any encoding. The farm has it already.
     model = onnx.load(minilm)
     for tensor in model.graph.initializer:
         if tensor.data_type == onnx.TensorProto.FLOAT and tensor.dims:
             tensor.raw_data = (onnx.numpy_helper.to_array(tensor) + 1).tobytes()
-    [submitted] = [json.loads(body) for method, _, body in recorder.requests if method == "PUT"]
-    assert submitted["graphs"] == [json.loads(Variant.read(model, DIMS).document)]
-    assert sum(len(body) for _, _, body in recorder.requests) < 200_000
+    document = Variant.read(model, DIMS).document
+    assert json.loads(recorder.requests[0][2])["graphs"] == [hashlib.sha256(document).hexdigest()]
+    assert len(document) < 200_000 and sum(len(body) for _, _, body in recorder.requests) < 1000
 
     for process in cluster.running("worker") + cluster.running("scheduler"):
         process.kill()

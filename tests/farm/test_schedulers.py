@@ -7,12 +7,13 @@ from collections import Counter
 import onnx
 import pytest
 from redis import Redis
-from sqlalchemy import select
+from sqlalchemy import select, text
 
 from farm import FarmError
 from farm.client.inputs import read_variants
 from farm.ir.document import digest
 from farm.models import compilers
+from farm.models.queue.batches import SLICE
 from farm.models.queue.jobs import MAX_ATTEMPTS, Kind
 from farm.models.tables import workers
 from farm.runtime.keys import RUNNER
@@ -50,6 +51,26 @@ def test_eight_clients_and_two_schedulers_build_each_kernel_once(rig):
     rig.assert_built_cleanly(kernels)
 
 
+@pytest.mark.parametrize("rig", [{}], indirect=True)
+def test_two_schedulers_share_one_batch_and_many_workers_share_few_connections(rig):
+    rig.pool_connections()
+    rig.staff(scheduler=2)
+    rig.cluster.start("worker", "--concurrency", 40, code=rig.code)
+    [build, _] = rig.fingerprints.queues([Kind.BUILD])
+    eventually(lambda: (x := rig.staffing())[rig.fingerprints.scheduler_queue] == 2 and x[build] == 40)
+    (rig.controls / "hold").touch()
+    batch = rig.submit(kernels := rig.kernels(3 * SLICE))
+    eventually(lambda: len({job.worker for job in rig.jobs("running")}) == 40)
+    [(connections,)] = rig.rows(
+        text("SELECT count(*) FROM pg_stat_activity WHERE datname = current_database()")
+    )
+    assert connections <= 20 + 2 * 7 + 1  # PgBouncer's, the schedulers' and ours
+    (rig.controls / "hold").unlink()
+    assert rig.finish(batch).counts.built == 3 * SLICE
+    assert len(set((rig.controls / "schedulers").read_text().split())) == 2
+    rig.assert_built_cleanly(kernels)
+
+
 def test_a_small_batch_overtakes_a_large_one_and_one_that_is_slow_to_plan(rig):
     rig.staff(worker=1, scheduler=1)
     slow = rig.kernels(1)
@@ -71,7 +92,9 @@ def test_waiting_is_explained_and_floods_nothing_and_cancelling_ends_it(rig):
     batch = rig.submit(rig.kernels(60))
     assert rig.progress(batch).waiting == ["no scheduler is running"]
     scheduler = rig.start("scheduler")
-    eventually(lambda: rig.progress(batch).waiting == [f"no worker for this queue: {generate}"])
+    eventually(
+        lambda: rig.progress(batch).waiting == [f"no worker for this queue: {x}" for x in (build, generate)]
+    )
     rig.start("worker", "--kind", "generate")
     eventually(lambda: rig.progress(batch).waiting == [f"no worker for this queue: {build}"])
     with Redis.from_url(rig.redis.url) as redis:

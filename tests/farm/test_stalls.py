@@ -65,7 +65,7 @@ def test_a_scheduler_ends_on_sigterm_while_it_plans_and_by_itself_when_stuck(rig
     (rig.controls / f"slow-{entry.graph}").touch()
     scheduler = rig.start("scheduler")
     assert scheduler.wait() == 1
-    assert "_resolve_with_plans" in scheduler.output()
+    assert "in _plan" in scheduler.output()
     eventually(lambda: "no scheduler is running" in rig.progress(batch).waiting)
 
 

@@ -110,7 +110,8 @@ def test_dynamic_shapes_are_refused(load):
 
 def test_a_missing_linker_is_named(load, monkeypatch):
     monkeypatch.setenv("PATH", "")
-    with pytest.raises(FarmError, match=r"cannot run (cc|ld).*\n.*install gcc"):
+    linker._template.cache_clear()
+    with pytest.raises(FarmError, match=r"cannot run cc.*\n.*install gcc"):
         load(unary("Neg", 4))
 
 

@@ -11,7 +11,7 @@ PUBLIC = {"/v1/health", "/v1/ready"}
 
 def every_route(service):
     paths = service.recorder.app.openapi()["paths"]
-    names = {"batch": "b", "kernel": "0" * 64, "target": HOST}
+    names = {"batch": "b", "kernel": "0" * 64, "target": HOST, "digests": "0" * 64}
     routes = [(method, path.format(**names)) for path in paths.keys() - PUBLIC for method in paths[path]]
     assert len(routes) >= 9
     return [(method, service.url + path) for method, path in routes]

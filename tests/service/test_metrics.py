@@ -17,6 +17,7 @@ from tests.service.scraping import Scrape
 
 ROOT = Path(__file__).parents[2]
 WORKER = Worker("w", fingerprints.current().queues(job_rows.BUILDING, [HOST]))
+GENERATOR = WORKER._replace(queues=fingerprints.current().queues([job_rows.Kind.GENERATE]))
 
 
 def scrape(service):
@@ -99,12 +100,12 @@ def test_lookups_are_counted_and_downloads_are_not(service):
 def test_a_job_is_counted_once_despite_retries_and_repeated_commits(service):
     submit(service, "a", 1, 2)
     batches.advance(service.database, "a", [])
-    first, second = jobs.claim(service.database, WORKER, "a", retries=False)
+    first, second = jobs.claim(service.database, GENERATOR, "a", retries=False)
     for _ in range(2):
         with service.database.writing() as db:
             job_rows.recover(db, WORKER.id)
     for _ in range(2):
-        assert jobs.claim(service.database, WORKER, "a", retries=True)
+        assert jobs.claim(service.database, GENERATOR, "a", retries=True)
     for _ in range(2):
         jobs.commit(service.database, WORKER, jobs.Results({}, {first: 0.25}, {second: FarmError("no")}))
 
@@ -123,7 +124,7 @@ def test_pools_show_what_waits_and_who_serves_it(service):
     submit(service, "a", 1, 2, 3)
     assert pool("schedule") == [0, 1, 0]
     batches.advance(service.database, "a", [])
-    [claimed] = jobs.claim(service.database, WORKER, "a", retries=False, limit=1)
+    [claimed] = jobs.claim(service.database, GENERATOR, "a", retries=False, limit=1)
     with service.database.writing() as db:
         workers.register(db, WORKER._replace(id="dead"), lease_seconds=-1)
         workers.register(db, Worker("s", [fingerprints.current().scheduler_queue]), lease_seconds=60)

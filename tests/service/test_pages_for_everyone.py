@@ -116,7 +116,7 @@ def test_a_real_farm_in_trouble(page, database_url, broker_url, postgres, tmp_pa
         kernels = write_kernels(tmp_path / "kernels", browsing.ROWS + 1)
         client(cluster, "submit", kernels, "--no-wait")
         page.locator("#batches td a").click()
-        expect(page.locator("main .notice")).to_contain_text("no worker for this queue")
+        expect(page.locator("main .notice").first).to_contain_text("no worker for this queue")
         cluster.start("worker", "--concurrency", 1)
         expect(page.locator("#state")).to_have_text("done")
         expect(page.locator(".tiles")).to_contain_text(f"{browsing.ROWS + 1} built, 0 cached")

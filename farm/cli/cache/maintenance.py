@@ -13,7 +13,7 @@ from contextlib import closing
 from farm.cache import gc, limits, warming
 from farm.cli.output import counted, local_time, show, show_json, show_note, show_table
 from farm.cli.results import progress_bar
-from farm.client import folders, submission
+from farm.client import folders, prepared, submission
 from farm.client.embedded import EmbeddedFarm
 from farm.client.mindspore.command import remove_ended_runs
 from farm.errors import UsageError
@@ -34,15 +34,21 @@ def stats(database: Database, *, as_json: bool) -> None:
     with database.reading() as db:
         size, rows, groups = space.on_disk(db), inventory.count_rows(db), inventory.by_compiler(db)
     counts = {"artifacts": sum(x.artifacts for x in groups)} | rows
-    fetched = folders.size(home() / folders.ARTIFACTS)
+    files = {
+        "fetched": folders.size(home() / folders.ARTIFACTS),
+        "prepared": folders.size(folders.prepared(home())),
+    }
     if as_json:
-        sizes = {"bytes": size, "fetched_bytes": fetched, "limit": limit}
+        sizes = {"bytes": size, **{f"{name}_bytes": x for name, x in files.items()}, "limit": limit}
         named = [
             x._asdict() | {"compiler": compilers.reported(compiler, x.compiler, x.target)} for x in groups
         ]
         show_json(sizes | counts | {"compiler": compiler, "groups": named})
         return
-    totals = [("size", f"{_bytes(size)} of {_bytes(limit)}"), *[("fetched", _bytes(fetched))] * bool(fetched)]
+    totals = [
+        ("size", f"{_bytes(size)} of {_bytes(limit)}"),
+        *((name, _bytes(x)) for name, x in files.items() if x),
+    ]
     show_table([*totals, *((name, f"{count:,}") for name, count in counts.items())])
     cells = [
         (
@@ -65,6 +71,7 @@ def collect_garbage(database: Database, max_size: str | None, max_age: str | Non
     age = math.inf if max_age is None else limits.parse_age(max_age, "--max-age")
     files = {  # first, since on a full disk the database needs room before it can give any
         "fetched artifacts": folders.trim(home() / folders.ARTIFACTS, limit, age, dry_run=dry_run),
+        "prepared files": folders.trim_prepared(home(), limit * prepared.is_enabled(), age, dry_run=dry_run),
         "receipts": folders.trim(
             home() / folders.SAVED_SUBMISSIONS, max_age=folders.SUBMISSION_SECONDS, dry_run=dry_run
         ),
@@ -82,7 +89,7 @@ def collect_garbage(database: Database, max_size: str | None, max_age: str | Non
 
 
 def _spared(database: Database) -> Iterator[str]:
-    with database.reading() as db:
+    with database.reading(transaction=True) as db:
         spared = garbage.spared(db)
     holders = f"{spared.batches:,} running or uncollected batch{'es' * (spared.batches != 1)}"
     if spared.batches:

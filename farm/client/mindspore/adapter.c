@@ -1,5 +1,5 @@
-/* Lets MindSpore call one of our kernels. It is compiled once and linked to each kernel, with a table of
- * where that kernel's buffers are among MindSpore's arguments. The macros come from farm/runtime/abi.py.
+/* Lets MindSpore call one of our kernels. It is linked once, and each kernel gets a copy of the library, in
+ * which the last segment holds a table and the kernel's code. The macros come from linker.py.
  * The C and maths libraries are those of the process that loads it. */
 
 #ifdef __aarch64__
@@ -39,13 +39,16 @@ typedef struct {
     atomic_int status;
 } Loop;
 
-#pragma GCC visibility push(hidden)
-extern int32_t ENTRY(void **buffers, const int64_t *dims, Context *context);
-/* The table: the number of buffers, the position of each among the arguments, and the kernel's name. */
-extern const struct __attribute__((packed)) {
-    uint32_t count, slots[];
-} table __asm__("_binary_table_start");
-#pragma GCC visibility pop
+typedef int32_t Entry(void **buffers, const int64_t *dims, Context *context);
+
+/* The kernel's offset from here, the number of its buffers, the position of each among MindSpore's
+ * arguments, and then its name. */
+extern const struct {
+    uint32_t entry, count, slots[];
+} table __attribute__((visibility("hidden")));
+__asm__(".pushsection .kernel, \"ax\"; table: .zero 8; .popsection");
+
+#define ENTRY ((Entry *)((uintptr_t)&table + table.entry))
 
 static void *const math[] = {MATH_FUNCTIONS};
 
@@ -61,7 +64,7 @@ __attribute__((destructor)) static void unload(void) { free(atomic_exchange(&spa
 
 /* MindSpore's kernels return nothing, and going on would train on garbage. */
 __attribute__((cold, noreturn)) static void fail(const char *reason) {
-    fprintf(stderr, "error: %s: %s\n", (const char *)&table + 4 * (1 + table.count), reason);
+    fprintf(stderr, "error: %s: %s\n", (const char *)&table.slots[table.count], reason);
     abort();
 }
 
@@ -94,7 +97,7 @@ __attribute__((noinline)) static int32_t run_on_heap(void **buffers, Context *co
     return status;
 }
 
-void farm_adapter(void **arguments) {
+void EXPORTED(void **arguments) {
     void *buffers[table.count];
     for (uint32_t n = 0; n < table.count; n++) buffers[n] = arguments[table.slots[n]];
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from onnx import ModelProto, ValueInfoProto, defs
@@ -58,7 +59,8 @@ def read_model(input: Path | ModelProto, dims: Dims, options: Options) -> Source
         return given, outputs
 
     bound = bind_dims({x.name: _declared_shape(x, dims) for x in inputs}, dims)
-    return build_source(convert, bound, output_names, has_state=bool(options.state), size=len(nodes))
+    source = build_source(convert, bound, output_names, has_state=bool(options.state), size=len(nodes))
+    return replace(source, data_files=storage.locations)
 
 
 def _opset_of(model: ModelProto) -> int:

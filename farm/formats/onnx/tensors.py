@@ -49,6 +49,11 @@ class Storage:
         self._path = path and path.absolute()
         self._mapped: dict[str, Array] = {}
 
+    @property
+    def locations(self) -> tuple[str, ...]:
+        """The external files of the tensors that have been opened."""
+        return tuple(self._mapped)
+
     def open(self, tensor: TensorProto, span: range | None = None) -> tuple[TensorType, Loader]:
         """A tensor's type and loader. `span` is its byte range, if its data was left in the model's file.
 
