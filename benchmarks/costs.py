@@ -1,4 +1,4 @@
-"""What a job and a cached fetch cost the farm, beside another commit: `python -m benchmarks.costs COMMIT`."""
+"""What a job, a cached fetch and a small batch cost, beside another commit of the project."""
 
 import argparse
 import os
@@ -21,7 +21,7 @@ from benchmarks.release import checkout
 from benchmarks.varied_kernels import varied_kernels, write_kernels
 from scripts.servers import Postgres
 
-PARTS = ("jobs", "fetches")
+PARTS = ("jobs", "fetches", "latency")
 SHARED = ("Service", "Scheduler", "PostgreSQL")
 SAMPLE_SECONDS = 0.003
 CLIENTS_AT_ONCE = 10
@@ -63,6 +63,19 @@ def fetch_into_empty_home(_):
 
 with multiprocessing.get_context("fork").Pool({at_once}, maxtasksperchild=1) as pool:
     pool.map(fetch_into_empty_home, range(count), chunksize=1)
+"""
+
+ONE_BY_ONE = """
+import json, pathlib, statistics, sys, time
+import farm
+
+def seconds(path):
+    start = time.perf_counter()
+    farm.compile(json.loads(path.read_text()))
+    return time.perf_counter() - start
+
+paths = sorted(pathlib.Path(sys.argv[1]).iterdir())
+print(*(statistics.median(map(seconds, paths)) for _ in ("new", "cached")))
 """
 
 
@@ -137,6 +150,28 @@ def fetch_costs(postgres, codes, draw, options):
     )
 
 
+def latencies(postgres, codes, draw, options):
+    warm_up, kernels, times = draw(8), draw(50), []
+    for code in codes:
+        with warm_farm(postgres, warm_up, code) as farm:
+            times.append([])
+            for settings in ({}, farm.cluster.env):
+                with tempfile.TemporaryDirectory() as home:
+                    command = [sys.executable, "-c", ONE_BY_ONE, kernels.folder]
+                    printed = subprocess.check_output(
+                        command, env=client_environment(settings, home), cwd=code
+                    )
+                times[-1] += map(float, printed.split())
+    names = (f"{what}, {where}" for where in ("embedded", "with a farm") for what in ("New", "Cached"))
+    print_table(
+        ["ms for `farm.compile` of one kernel", "Now", options.commit, "Ratio"],
+        (
+            (x, f"{1000 * a:.1f}", f"{1000 * b:.1f}", f"{a / b:.2f}")
+            for x, a, b in zip(names, *times, strict=True)
+        ),
+    )
+
+
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
@@ -155,7 +190,7 @@ def main():
             place = Path(tempfile.mkdtemp(dir=folder), "kernels")
             return Kernels(write_kernels(place, islice(source, count)), count)
 
-        for part, measure in zip(PARTS, (job_costs, fetch_costs), strict=True):
+        for part, measure in zip(PARTS, (job_costs, fetch_costs, latencies), strict=True):
             if part in options.parts:
                 measure(postgres, codes, draw, options)
 

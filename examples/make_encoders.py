@@ -7,10 +7,10 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-VOCABULARY, WIDTH, HEADS, LAYERS = 1000, 128, 4, 2
+VOCABULARY, HEADS, LAYERS = 1000, 4, 2
 
 
-def encoder(seed):
+def encoder(seed, width=128):
     rng = np.random.default_rng(seed)
     nodes, constants = [], []
 
@@ -30,23 +30,23 @@ def encoder(seed):
         return node("Add", node("MatMul", x, weight(before, after)), weight(after))
 
     def heads(x, permutation):
-        split = node("Reshape", dense(x, WIDTH, WIDTH), constant([0, 0, HEADS, -1]))
+        split = node("Reshape", dense(x, width, width), constant([0, 0, HEADS, -1]))
         return node("Transpose", split, perm=permutation)
 
     def add_and_normalise(x, update):
-        return node("LayerNormalization", node("Add", x, update), weight(WIDTH), weight(WIDTH))
+        return node("LayerNormalization", node("Add", x, update), weight(width), weight(width))
 
-    x = node("Gather", weight(VOCABULARY, WIDTH), "ids")
+    x = node("Gather", weight(VOCABULARY, width), "ids")
     for _ in range(LAYERS):
         scores = node("MatMul", heads(x, [0, 2, 1, 3]), heads(x, [0, 2, 3, 1]))
-        attention = node("Softmax", node("Mul", scores, constant(np.float32((WIDTH / HEADS) ** -0.5))))
+        attention = node("Softmax", node("Mul", scores, constant(np.float32((width / HEADS) ** -0.5))))
         mixed = node("Transpose", node("MatMul", attention, heads(x, [0, 2, 1, 3])), perm=[0, 2, 1, 3])
-        x = add_and_normalise(x, dense(node("Reshape", mixed, constant([0, 0, WIDTH])), WIDTH, WIDTH))
-        x = add_and_normalise(x, dense(node("Gelu", dense(x, WIDTH, 4 * WIDTH)), 4 * WIDTH, WIDTH))
+        x = add_and_normalise(x, dense(node("Reshape", mixed, constant([0, 0, width])), width, width))
+        x = add_and_normalise(x, dense(node("Gelu", dense(x, width, 4 * width)), 4 * width, width))
     nodes.append(helper.make_node("Identity", [x], ["states"]))
 
     ids = helper.make_tensor_value_info("ids", TensorProto.INT64, [1, "length"])
-    states = helper.make_tensor_value_info("states", TensorProto.FLOAT, [1, "length", WIDTH])
+    states = helper.make_tensor_value_info("states", TensorProto.FLOAT, [1, "length", width])
     graph = helper.make_graph(nodes, "encoder", [ids], [states], constants)
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)], ir_version=9)
 

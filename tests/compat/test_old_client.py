@@ -18,6 +18,7 @@ from scripts.processes import free_port
 from tests.compat.frozen import FROZEN
 from tests.integer_model import X, integer_model
 from tests.test_minilm import padded_batch
+from tests.tuning_inputs import assert_multiplies, matmul
 
 RELEASE = "225b472da0362dbdb5812108b8b825233554d2c3"
 ROOT = FROZEN.parents[2]
@@ -94,7 +95,7 @@ def test_the_old_client_works_with_todays_farm(old, minilm, tmp_path):
     assert command("explain", key)["formula"]
 
 
-def test_the_old_farm_refuses_exact_in_words(old_python, tmp_path, monkeypatch):
+def test_the_old_farm_serves_todays_client_and_refuses_exact_in_words(old_python, tmp_path, monkeypatch):
     environment, port = os.environ | {"FARM_HOME": str(tmp_path / "old-home"), "PYTHONPATH": ""}, free_port()
     command, options = [old_python, "-m", "farm"], {"env": environment, "cwd": tmp_path, "text": True}
     token = subprocess.check_output([*command, "token", "create", "ann", "--role=submit"], **options)
@@ -107,6 +108,8 @@ def test_the_old_farm_refuses_exact_in_words(old_python, tmp_path, monkeypatch):
                     farm.compile(FROZEN / "inputs/dense.onnx", exact=True)
                 if not isinstance(refusal.value, OutOfReach):
                     break
+            for _ in range(2):
+                assert_multiplies(farm.compile(matmul()))
         finally:
             server.kill()
     assert refusal.value.message == "the farm is too old to build with `exact`"
