@@ -43,10 +43,12 @@ def run(state: Path, port: int) -> None:
             token.write_text(secret)
         cluster.serve()  # last, as a farm with no token yet is open to every user of this machine
         print(f"export FARM_URL={cluster.url} FARM_TOKEN={token.read_text()}", flush=True)
-        url = (state / "database_url").absolute()  # it holds a password, so it is not printed
-        url.touch(mode=0o600)
-        url.write_text(postgres.url)
-        print(f"For farm token: export FARM_DATABASE_URL=$(cat {shlex.quote(str(url))})", file=sys.stderr)
+        for name, secret in (("database_url", postgres.url), ("broker_url", redis.url)):
+            url = (state / name).absolute()  # it holds a password, so it is not printed
+            url.touch(mode=0o600)
+            url.write_text(secret)
+            setting = f"FARM_{name.upper()}=$(cat {shlex.quote(str(url))})"
+            print(f"For its operator: export {setting}", file=sys.stderr)
         print(f"The farm is up, with logs in {cluster.folder}. Ctrl-C stops it.", file=sys.stderr)
 
         processes = [*cluster.processes.values(), *filter(None, (postgres.process, redis.process))]

@@ -1,9 +1,14 @@
 #!/bin/sh
-# PgBouncer for a farm's workers, with the password in POSTGRES_PASSWORD:
-#   pgbouncer.sh ADDRESS PORT POSTGRES_HOST POSTGRES_PORT
+# PgBouncer for a farm's workers, on a private network: it does not use TLS.
 set -eu
+if [ $# != 4 ] || [ -z "${POSTGRES_PASSWORD:-}" ]; then
+    echo "usage: [POSTGRES_USER=farm] POSTGRES_PASSWORD=... pgbouncer.sh ADDRESS PORT POSTGRES_HOST POSTGRES_PORT" >&2
+    exit 2
+fi
+PATH=$PATH:/usr/sbin
 cd "$(mktemp -d)"
-printf '"farm" "%s"\n' "$POSTGRES_PASSWORD" >users
+trap 'rm -r "$PWD"' EXIT
+printf '"%s" "%s"\n' "${POSTGRES_USER:-farm}" "$POSTGRES_PASSWORD" >users
 cat >pgbouncer.ini <<EOF
 [databases]
 * = host=$3 port=$4
@@ -23,4 +28,6 @@ server_connect_timeout = 5
 log_connections = 0
 log_disconnections = 0
 EOF
-exec pgbouncer pgbouncer.ini
+pgbouncer pgbouncer.ini &
+trap "kill $!; exit" INT TERM
+wait $!

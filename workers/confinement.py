@@ -7,12 +7,14 @@ under limits of time and memory, and only for as long as somebody wants the resu
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from importlib import import_module
 from typing import Any, TypeAlias, TypeVar
 
+from farm.chunks import chunks
 from farm.errors import FarmError, contained
 from farm.workers import fingerprints
 from farm.workers.children import Child, Pool, Task
@@ -69,34 +71,31 @@ def confined(doing: str, function: Callable[..., T], *arguments: object, seconds
         )
 
 
-def confined_each(doing: str, function: Callable[..., T], calls: Iterable[Call]) -> Iterator[T | FarmError]:
-    """The result or the error of each call, made as it is asked for.
+def confined_each(
+    doing: str, function: Callable[..., T], calls: Iterable[Call], seconds: float
+) -> Iterator[T | FarmError]:
+    """The result or the error of each call, in order. Once `seconds` have passed, the rest are not made.
 
     Small documents go to the child in groups, since a trip there costs half as much as planning one. If a
     group fails or is slow, its calls are made again one by one, so that only the guilty one is blamed.
     """
-    for group in _groups(calls) if _poll.get() else ([call] for call in calls):
-        with suppress(FarmError):
-            if len(group) > 1:
-                yield from confined(doing, _call_all, function, group, seconds=_GROUP_SECONDS)
-                continue
-        for call in group:
-            try:
-                with contained():
-                    result: T | FarmError = confined(doing, function, *call)
-            except FarmError as error:
-                result = error
-            yield result
+    deadline = time.monotonic() + seconds
+    for group in chunks(calls, lambda call: len(call[0]), _GROUP_BYTES if _poll.get() else 0):
+        results: list[T] = []
+        if len(group) > 1:
+            with suppress(FarmError):
+                results = confined(doing, _call_all, function, group, seconds=_GROUP_SECONDS)
+        yield from results or (_outcome(doing, function, call) for call in group)
+        if time.monotonic() > deadline:
+            return
 
 
-def _groups(calls: Iterable[Call]) -> Iterator[list[Call]]:
-    group: list[Call] = []
-    for call in calls:
-        if group and sum(len(x[0]) for x in (*group, call)) > _GROUP_BYTES:
-            yield group
-            group = []
-        group.append(call)
-    yield group
+def _outcome(doing: str, function: Callable[..., T], call: Call) -> T | FarmError:
+    try:
+        with contained():
+            return confined(doing, function, *call)
+    except FarmError as error:
+        return error
 
 
 def _call_all(function: Callable[..., T], calls: Sequence[Call]) -> list[T]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from farm.cli.dims import parse_dims
-from farm.cli.output import show, show_error, show_json
+from farm.cli.output import show, show_error, show_json, show_note
 from farm.cli.results import Ended, conclude, progress_bar
 from farm.client import saved_submissions, submission
 from farm.client.api import target_names
@@ -56,11 +56,13 @@ class Submission:
         saved_submissions.write(batch, self._variants, self._bundles)
         return batch
 
-    def _from_cache(self, farm: Farm, *, downloads: bool) -> Ended | None:
+    def _from_cache(self, farm: Farm, refusal: Unwritable, *, downloads: bool) -> Ended:
+        if self.tune_seconds:
+            raise refusal
         variants, targets = self._variants, self.targets
-        report = submission.in_place_of_a_batch(farm, variants, targets, self.cpu, verify=self.verify)
-        if report is None or self.tune_seconds:
-            return None
+        report = submission.in_place_of_a_batch(
+            farm, variants, targets, self.cpu, verify=self.verify, refusal=refusal
+        )
         compiled = submission.match(variants, targets, report)
         artifacts = submission.download(farm, report, compiled if downloads else ())
         return Ended(None, report, compiled, artifacts, self.verify, tune=False)
@@ -87,11 +89,15 @@ class Submission:
             def build(farm: Farm) -> Ended:
                 try:
                     batch = self._send(farm, detached=False)
-                except Unwritable:
-                    if not (ended := self._from_cache(farm, downloads=bool(output))):
-                        raise
-                    return ended
-                progress = submission.wait(farm, batch, bar)
+                except Unwritable as refusal:
+                    return self._from_cache(farm, refusal, downloads=bool(output))
+                try:
+                    progress = submission.wait(farm, batch, bar)
+                except KeyboardInterrupt:
+                    show_note(
+                        f"`farm wait {batch}` sees the batch through, and `farm cancel {batch}` ends it"
+                    )
+                    raise
                 report = submission.final_report(farm, progress)
                 compiled = submission.match(variants, self.targets, report)
                 artifacts = submission.collect(farm, progress.batch, report, compiled if output else ())

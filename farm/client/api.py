@@ -9,11 +9,13 @@ from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from farm.client.connection import on_farm
+from farm.client.connection import connect, is_remote, on_farm
 from farm.client.prepared import Prepared
 from farm.errors import FarmError, UsageError
 from farm.formats import Dims, Options
 from farm.ir import DType
+from farm.protocol.messages import Farm, Report, Request
+from farm.runtime.bundle import Bundle
 from farm.runtime.program import Program, placed_for_cpu
 from farm.runtime.seeds import checked_seed
 from farm.runtime.targets import target_named
@@ -56,15 +58,23 @@ def compile(
     seed = checked_seed(seed)
     source, options = _checked_input(input), checked_options(exact, outputs, state, cache_dtype)
     prepared = Prepared(source, (sorted(dims.items()), options, targets, bool(verify)))
-    if bundle := prepared.load(lambda x: on_farm(lambda farm: farm.cached(x), local_fallback=local_fallback)):
+
+    def obtain(farm: Farm) -> Bundle:
+        if is_remote() and (bundle := prepared.load(farm.cached)):
+            return placed_for_cpu(bundle)
+        from farm.client.compilation import compile_input  # the readers take longer to import than a load
+
+        return compile_input(farm, source, dims, options, targets, prepared, verify=verify)
+
+    # The embedded farm too is slow to import, and so is opened only if its database has changed.
+    if not is_remote() and (bundle := prepared.load(_cached_here)):
         return Program(placed_for_cpu(bundle), threads, seed)
+    return Program(on_farm(obtain, local_fallback=local_fallback), threads, seed)
 
-    from farm.client.compilation import compile_input  # the readers take longer to import than a load does
 
-    bundle = compile_input(
-        source, dims, options, targets, prepared, verify=verify, local_fallback=local_fallback
-    )
-    return Program(bundle, threads, seed)
+def _cached_here(request: Request) -> Report | None:
+    with connect() as farm:
+        return farm.cached(request)
 
 
 def target_names(targets: str | Sequence[str]) -> list[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from farm.client import submission
-from farm.client.connection import on_farm
+from farm.client.connection import is_remote
 from farm.client.inputs import Variant, check_dim_names
 from farm.client.prepared import Prepared
 from farm.errors import Unwritable
@@ -16,6 +16,7 @@ from farm.runtime.keys import ArtifactKey
 
 
 def compile_input(
+    farm: Farm,
     input: object,
     dims: Dims,
     options: Options,
@@ -23,34 +24,31 @@ def compile_input(
     prepared: Prepared,
     *,
     verify: bool,
-    local_fallback: bool,
 ) -> Bundle:
     variant = Variant.read(input, dims, options)
     if variant.error:
         raise variant.error
     check_dim_names([variant], dims)
-    data_files = variant.source.data_files if variant.source else ()
+    data_files = variant.source.data_files if variant.source else {}
     request = by_hash(submission.request_for([variant], targets, verify=verify))
+    report = cached = farm.cached(request)
+    artifacts = farm.download(report.listing) if report else {}
+    if not report or len(artifacts) < len(report.listing.artifacts):
+        report, artifacts = _build(farm, variant, targets, verify=verify)
+    [compiled] = submission.match([variant], targets, report)
+    bundle = compiled.bundle(artifacts)
+    has_answered = is_remote() and report is cached  # which saves the farm a second request
+    prepared.keep(bundle, request, report, data_files, (lambda _: cached) if has_answered else farm.cached)
+    return bundle
 
-    def fetch(farm: Farm) -> tuple[Report, dict[ArtifactKey, bytes]]:
-        if report := farm.cached(request):
-            artifacts = farm.download(report.listing)
-            if len(artifacts) == len(report.listing.artifacts):  # or a batch must make the rest again
-                return report, artifacts
-        try:
-            batch = submission.submit(farm, [variant], targets, verify=verify)
-        except Unwritable:
-            if not (report := submission.in_place_of_a_batch(farm, [variant], targets, verify=verify)):
-                raise
-            return report, farm.download(report.listing)
-        report = submission.final_report(farm, submission.wait(farm, batch))
-        return report, submission.collect(farm, batch, report, submission.match([variant], targets, report))
 
-    def build(farm: Farm) -> Bundle:
-        report, artifacts = fetch(farm)
-        [compiled] = submission.match([variant], targets, report)
-        bundle = compiled.bundle(artifacts)
-        prepared.keep(bundle, request, report, data_files, farm.cached)
-        return bundle
-
-    return on_farm(build, local_fallback=local_fallback)
+def _build(
+    farm: Farm, variant: Variant, targets: Sequence[str], *, verify: bool
+) -> tuple[Report, dict[ArtifactKey, bytes]]:
+    try:
+        batch = submission.submit(farm, [variant], targets, verify=verify)
+    except Unwritable as refusal:
+        report = submission.in_place_of_a_batch(farm, [variant], targets, verify=verify, refusal=refusal)
+        return report, farm.download(report.listing)
+    report = submission.final_report(farm, submission.wait(farm, batch))
+    return report, submission.collect(farm, batch, report, submission.match([variant], targets, report))

@@ -1,23 +1,22 @@
 """Bundles that are kept in FARM_HOME, so that compiling an unchanged model again is only a load.
 
-A bundle follows from three things, and each is checked on every start:
+A bundle follows from two things, and both are checked on every start:
 
-- the input's bytes, the options and the code of this package, whose hash names a *note*;
-- the input's external data, whose hashes are in the note;
+- the bytes of the input and its external data, the options and our code, whose hash names a *note*;
 - the plan and the artifacts that the farm serves. The note has the request to ask it again, and its answer.
 
-The bundle's own name is a hash of all three, so a note never leads to another process's different bundle.
+The bundle's own name is a hash of both, so a note never leads to another process's different bundle. The
+paths of a model's external files are kept too, since finding them would mean parsing it.
 """
 
 from __future__ import annotations
 
 import os
-import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from xxhash import xxh3_128, xxh3_128_hexdigest
@@ -33,6 +32,7 @@ from farm.runtime.bundle import Bundle
 from farm.runtime.files import replacing
 from farm.runtime.targets import cpu_model, target_named
 
+T = TypeVar("T")
 Ask = Callable[[Request], Report | None]  # as `Farm.cached`
 
 _PRIVATE = 0o600
@@ -41,7 +41,6 @@ _PRIVATE = 0o600
 class _Note(msgspec.Struct):
     request: Request  # with hashes for graphs
     answer: str
-    data: dict[str, str]  # the digest of each external file, by its path from the model's folder
     kernels: list[str]
     artifacts: list[str]  # their digests
     witness: str | None = None  # of FARM_HOME's database, when that last gave the answer
@@ -57,80 +56,86 @@ class Prepared:
     """The place for the bundle of one input with one set of options. A fault in FARM_HOME is only a miss."""
 
     def __init__(self, input: Any, options: object) -> None:
-        self._input, self._began = input, time.time_ns()
-        self._contents = _digest_of(input) if is_enabled() else ""
-        machine = target_named("host").name, cpu_model()
-        self._key = self._contents and _hash(self._contents, options, machine, _code_digest())
-        self._folder = folders.prepared(home())
+        self._input, self._folder = input, folders.prepared(home())
+        self._contents = _digest_of(input) if is_enabled() and _code_digest() else ""
+        self._key = self._contents and _hash(
+            self._contents, options, target_named("host").name, cpu_model(), _code_digest()
+        )
 
     def load(self, ask: Ask) -> Bundle | None:
-        if not (note := self._read_note()) or self._data_digests(note.data) != note.data:
-            return None
-        if not self._is_current(note, ask):
+        listing = self._folder / f"{self._key}.paths"
+        note_path = self._note_path(self._read(listing, list[str]) or ())
+        if not (note := self._read(note_path, _Note)) or not (current := _confirmed(note, ask)):
             return None
         try:
-            bundle = Bundle.read(self._bundle_path(note))
+            bundle = Bundle.read(_bundle_path(note_path, note))
         except FarmError:
             return None
-        for path in (self._note_path, self._bundle_path(note)):
+        if current != note:
+            with suppress(OSError):
+                _write(note_path, current)
+        for path in (listing, note_path, _bundle_path(note_path, note)):
             folders.mark_used(path)
         return bundle
 
-    def keep(self, bundle: Bundle, request: Request, report: Report, data: Iterable[str], ask: Ask) -> None:
-        """`data` has the paths of the input's external files, from its folder."""
+    def keep(
+        self, bundle: Bundle, request: Request, report: Report, data: Mapping[str, os.stat_result], ask: Ask
+    ) -> None:
+        """`data` has the input's external files, as `Source.data_files` does."""
         if not self._key or sum(x.nbytes for x in bundle.weights) > LOW_WATER * folders.room(home()):
             return
         listed = report.listing.artifacts
-        kernels, digests = sorted({x.kernel for x in listed}), [x.digest for x in listed]
-        note, old = (
-            _Note(request, _answer(report), self._data_digests(data), kernels, digests),
-            self._read_note(),
-        )
+        note = _Note(request, _answer(report), sorted({x.kernel for x in listed}), [x.digest for x in listed])
         with suppress(OSError, FarmError):
-            is_settled = all((self._input.parent / x).stat().st_ctime_ns < self._began for x in note.data)
-            if not is_settled or _digest_of(self._input) != self._contents:
-                return  # it changed while it was being read
+            note_path = self._note_path(data)
+            is_same = all(_identity((self._input.parent / x).stat()) == _identity(data[x]) for x in data)
+            if not is_same or _digest_of(self._input) != self._contents:
+                return  # it changed while it was being compiled
+            if not (current := _confirmed(note, ask)):
+                return  # nor would it be confirmed on the next start
             self._folder.parent.mkdir(parents=True, exist_ok=True)
             self._folder.mkdir(mode=0o700, exist_ok=True)
-            if old:
-                self._bundle_path(old).unlink(missing_ok=True)
-            bundle.write(self._bundle_path(note), _PRIVATE)
-            self._write_note(note)
-            if not is_remote():
-                self._is_current(note, ask)  # for its witness
+            if old := self._read(note_path, _Note):
+                _bundle_path(note_path, old).unlink(missing_ok=True)
+            bundle.write(_bundle_path(note_path, note), _PRIVATE)
+            _write(note_path, current)
+            if data:
+                _write(self._folder / f"{self._key}.paths", list(data))
             folders.trim_prepared(home())
 
-    def _is_current(self, note: _Note, ask: Ask) -> bool:
-        # The witness is taken first, so that a change during the question is noticed the next time.
-        seen = None if is_remote() else witness(home(), note.kernels, note.request.cpu, note.artifacts)
-        if seen and seen == note.witness:
-            return True
-        if not (report := ask(note.request)) or _answer(report) != note.answer:
-            return False
-        if seen:
-            with suppress(OSError):
-                self._write_note(msgspec.structs.replace(note, witness=seen))
-        return True
+    def _note_path(self, data: Iterable[str]) -> Path:
+        digests = [(path, file_digest(self._input.parent / path)) for path in data]
+        return self._folder / f"{_hash(self._key, digests)}.json"
 
-    def _data_digests(self, paths: Iterable[str]) -> dict[str, str]:
-        return {path: file_digest(self._input.parent / path) for path in paths}
-
-    @property
-    def _note_path(self) -> Path:
-        return self._folder / f"{self._key}.json"
-
-    def _bundle_path(self, note: _Note) -> Path:
-        return self._folder / f"{_hash(self._key, note.data, note.answer)}.farm"
-
-    def _read_note(self) -> _Note | None:
+    def _read(self, path: Path, kind: type[T]) -> T | None:
         with suppress(OSError, ValueError, msgspec.MsgspecError):
             if self._key and self._folder.stat().st_uid == os.getuid():
-                return msgspec.json.decode(self._note_path.read_bytes(), type=_Note)
+                return msgspec.json.decode(path.read_bytes(), type=kind)
         return None
 
-    def _write_note(self, note: _Note) -> None:
-        with replacing(self._note_path, _PRIVATE) as file:
-            file.write(msgspec.json.encode(note))
+
+def _confirmed(note: _Note, ask: Ask) -> _Note | None:
+    """The note with a fresh witness, if the farm still gives its answer."""
+    # The witness is taken first, so that a change during the question is noticed the next time.
+    seen = None if is_remote() else witness(home(), note.kernels, note.request.cpu, used=note.artifacts)
+    if seen and seen == note.witness:
+        return note
+    if not (report := ask(note.request)) or _answer(report) != note.answer:
+        return None
+    return msgspec.structs.replace(note, witness=seen) if seen else note
+
+
+def _bundle_path(note_path: Path, note: _Note) -> Path:
+    return note_path.with_name(f"{_hash(note_path.name, note.answer)}.farm")
+
+
+def _write(path: Path, value: object) -> None:
+    with replacing(path, _PRIVATE) as file:
+        file.write(msgspec.json.encode(value))
+
+
+def _identity(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_dev, status.st_ino, status.st_ctime_ns, status.st_size
 
 
 def _hash(*parts: object) -> str:
@@ -155,13 +160,19 @@ def _digest_of(input: Any) -> str:
 
 @cache
 def _code_digest() -> str:
-    """Of every file of this package. The fingerprints would do, but they leave out the readers."""
+    """Of every file of this package. The fingerprints would do, but they leave out the readers.
+
+    It is empty if one cannot be read.
+    """
     import llvmlite  # only its version
 
     digest = xxh3_128(llvmlite.__version__.encode())
     for folder, subfolders, names in os.walk(Path(__file__).parents[1], followlinks=True):
         subfolders[:] = sorted(set(subfolders) - {"__pycache__"})
         for name in sorted(x for x in names if x.endswith((".py", ".ll")) and not x.startswith(".")):
-            with open(f"{folder}/{name}", "rb", buffering=0) as file:  # noqa: PTH123 (twice as fast)
-                digest.update(file.read())
+            try:
+                with open(f"{folder}/{name}", "rb", buffering=0) as file:  # noqa: PTH123 (twice as fast)
+                    digest.update(file.read())
+            except OSError:
+                return ""
     return digest.hexdigest()

@@ -6,16 +6,17 @@ import io
 import logging
 import math
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from http import HTTPStatus
 from pathlib import Path
 from urllib.parse import urlencode
 
 from farm.cache.limits import size_limit
+from farm.chunks import chunks
 from farm.client import folders
 from farm.client.transport import Refused, Transport
-from farm.errors import FarmError
+from farm.errors import FarmError, OutOfReach
 from farm.home import write_whole
 from farm.ir.document import digest
 from farm.protocol.explanations import Explanation, KernelDetails, View
@@ -136,7 +137,7 @@ class RemoteFarm:
     def download(self, listing: Listing) -> dict[ArtifactKey, bytes]:
         found = {x.key: code for x in listing.artifacts if (code := self._kept(x))}
         lacking = [x for x in listing.artifacts if x.key not in found]
-        for part in _parts(lacking):
+        for part in chunks(lacking, lambda x: x.size, _BYTES_PER_REQUEST, MAX_DIGESTS):
             sent = self._fetch_by_digest(part) or self._fetch_by_key(listing.compiler, part)
             for artifact in (x for x in part if x.key in sent):
                 with suppress(OSError):  # on a full or read-only disk, it is only fetched again
@@ -151,7 +152,9 @@ class RemoteFarm:
         """All or none, by a request that a proxy can cache."""
         try:
             body = io.BytesIO(self._transport.call("GET", f"/code/{','.join(x.digest for x in part)}", bytes))
-        except Refused:  # one has left the cache, or the farm is of release 0.1
+        except OutOfReach:
+            raise
+        except FarmError:  # one has left the cache, the farm is of release 0.1, or a proxy refuses the URL
             return {}
         sent = {x.key: body.read(x.size) for x in part}
         return sent if all(digest(sent[x.key]) == x.digest for x in part) else {}
@@ -178,14 +181,3 @@ class RemoteFarm:
             return code
         _log.warning("FARM_HOME's copy of artifact %s is damaged, and is fetched again", artifact.digest)
         return None
-
-
-def _parts(artifacts: Sequence[Artifact]) -> Iterator[list[Artifact]]:
-    part: list[Artifact] = []
-    for artifact in artifacts:
-        if len(part) == MAX_DIGESTS or sum(x.size for x in part) >= _BYTES_PER_REQUEST:
-            yield part
-            part = []
-        part.append(artifact)
-    if part:
-        yield part

@@ -179,11 +179,23 @@ def look_up(
 
 
 def in_place_of_a_batch(
-    farm: Farm, variants: Sequence[Variant], targets: Sequence[str], cpu: str | None = None, *, verify: bool
-) -> Report | None:
-    """For a home that cannot store a batch: the report, if the cache has all that was asked for."""
+    farm: Farm,
+    variants: Sequence[Variant],
+    targets: Sequence[str],
+    cpu: str | None = None,
+    *,
+    verify: bool,
+    refusal: FarmError,
+) -> Report:
+    """The cache's report, for a home that has refused to store a batch. A miss raises that `refusal`."""
     report = look_up(farm, variants, targets, cpu)
-    return report if report.is_complete and not (verify and report.counts.unverified) else None
+    if not report.is_complete:
+        refusal.details += ["not all of its kernels are cached"]
+    elif verify and report.counts.unverified:
+        refusal.details += ["its kernels are cached, but not all are verified"]
+    else:
+        return report
+    raise refusal
 
 
 def download(farm: Farm, report: Report, compiled: Iterable[Compiled]) -> dict[ArtifactKey, bytes]:

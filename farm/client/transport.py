@@ -62,6 +62,7 @@ class Transport:
         self._headers = {
             PROTOCOL_HEADER: PROTOCOL,
             UNDERSTANDS_HEADER: understood(),
+            "Accept-Encoding": "gzip",
             "Content-Type": "application/json",
         }
         if token:
@@ -159,7 +160,10 @@ class Transport:
                 return msgspec.json.decode(response.data, type=returns)
             failure = msgspec.json.decode(response.data, type=Failure)
         except (msgspec.MsgspecError, UnicodeDecodeError) as problem:
-            raise FarmError(f"the farm's reply is malformed: {problem}", source=self._name) from None
+            hint = "check FARM_URL: it is the dashboard's first page, with no further path"
+            raise FarmError(
+                f"the farm's reply is malformed: {problem}", source=self._name, hint=hint
+            ) from None
         if re.fullmatch("[0-9]{1,4}", seconds := response.headers.get("Retry-After", "")):
             (busy := _Busy(failure.message, source=self._name)).seconds = int(seconds)
             raise busy

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from farm.errors import FarmError
@@ -47,7 +48,8 @@ class Source:
     state: State | None = None
     reasons: tuple[Reason, ...] = ()  # why the inputs' sizes must be related as their shapes say
     ranks: tuple[tuple[str, Dim], ...] = ()  # of each output whose shape is padded, as its rank varies
-    data_files: tuple[str, ...] = ()  # the other files that it was read from, by their paths from its folder
+    # The other files that it was read from, by their paths from its folder, as they were when opened.
+    data_files: Mapping[str, os.stat_result] = field(default_factory=dict)
 
 
 def refuse_lfs_pointer(start: bytes, subject: str = "it") -> None:

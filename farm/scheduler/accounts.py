@@ -5,6 +5,7 @@ It is drawn up when the batch ends, so that a later purge or verdict does not re
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -88,9 +89,10 @@ def report(database: Database, batch: str, *, cpu_variants: bool = False) -> Rep
         account = accounts.read(db, batch)
         built = account.built if account else jobs.built_for(db, batch)
         searches = jobs.count_searches(db, batch) if row.tune_seconds else 0
-    for entry, resolution in zip(entries, resolutions, strict=True):
-        if entry.error:
-            resolution.error = FarmError(**entry.error)
+    resolutions = [
+        dataclasses.replace(x, error=FarmError(**entry.error)) if entry.error else x
+        for entry, x in zip(entries, resolutions, strict=True)
+    ]
     found = resolver.report(resolutions, built)
     if row.finished_at and (cpu_variants or not has_variants):
         account = account or _draw_up_late(database, row, resolver, resolutions)

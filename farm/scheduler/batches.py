@@ -7,7 +7,8 @@ asks for the difference. So it can be stopped at any point, and any number may r
 from __future__ import annotations
 
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import partial
 from typing import Literal
 
 import msgspec
@@ -54,15 +55,15 @@ def create(
 
 def create_if_cached(
     database: Database, batch: str, request: Request, fingerprints: Fingerprints, owner: str
-) -> Report | None:
-    """Store a new batch as finished if it needs no work, so that it needs no scheduler. Gives its report."""
+) -> Callable[[], Report] | None:
+    """Store a new batch as finished if it needs no work, and so no scheduler. Gives what makes its report."""
     if request.tune_seconds:
         return None
     with database.reading() as db:
         resolver, resolutions = resolve_stored(db, fingerprints, request)
     if not all(x.is_complete for x in resolutions):
         return None
-    used = {key for resolution in resolutions for key in resolution.artifacts}
+    used = {key for resolution in set(resolutions) for key in resolution.artifacts}
     with database.writing() as db:
         cache.exclude_eviction(db)
         if cache.lacking_code(db, fingerprints.compiler, used, resolver.choice.schedules):
@@ -74,7 +75,7 @@ def create_if_cached(
         cache.mark_used(db, row.compiler, cache.unused_lately(db, row.compiler, chosen), chosen)
         tuning.keep_timings(db, row, resolver.choice, used)
         draw_up(db, row, resolver, resolutions)
-    return resolver.report(resolutions)
+    return partial(resolver.report, resolutions)
 
 
 def _store(
@@ -93,7 +94,8 @@ def _store(
     unread = [{"name": x.name, "dims": {}, "error": _error_of(x)} for x in request.unread]
     named = {entry.graph for entry in manifest.entries} - documents.keys()
     cache.exclude_eviction(db)
-    if lacking := named - cache.graph_sizes(db, named).keys():
+    stored = cache.graph_sizes(db, named)
+    if lacking := named - (stored.keys() if finished else cache.undamaged_graphs(db, stored)):
         raise GraphsLacking("the farm lacks these graphs", details=sorted(lacking), hint="send them whole")
     if is_new := batches.create(db, row, entries, unread, finished=finished):
         cache.add_graphs(db, documents)

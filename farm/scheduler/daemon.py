@@ -263,7 +263,8 @@ class _Scheduler:
                 log.warning("jobs have lost their worker, and are queued again", extra={"jobs": lost})
             self._delivery = jobs.longest_delivery(db)
             jobs.withdraw(db, list(self._last_served))
-            for batch in live:
-                if is_stranded(stamp(batch), self._fingerprints, served):
-                    log.warning("planned again, as nobody serves its fingerprints", extra={"batch": batch.id})
+        for batch in live:
+            if is_stranded(stamp(batch), self._fingerprints, served):
+                log.warning("planned again, as nobody serves its fingerprints", extra={"batch": batch.id})
+                with self._database.writing() as db:  # holding no job, for which a step of it may wait
                     batch_rows.restamp(db, batch, self._fingerprints._asdict())

@@ -17,7 +17,6 @@ baseline's artifact runs in its place.
 from __future__ import annotations
 
 import math
-import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -31,6 +30,7 @@ from sqlalchemy import Connection
 from farm.errors import FarmError, contained
 from farm.ir.canonical import Binding
 from farm.ir.document import digest
+from farm.ir.lazy import cached_property
 from farm.models import cache, compilers
 from farm.models.cache import PlanKey
 from farm.models.queue.batches import Cpu, Record
@@ -71,9 +71,9 @@ def wanted_by(entries: Iterable[Record | Submitted]) -> list[Wanted]:
     return [Wanted(entry.graph, entry.one_scope, entry.target) for entry in entries]
 
 
-@dataclass
+@dataclass(eq=False)
 class Resolution:
-    """How far one entry has got."""
+    """How far one entry has got. Entries of one graph and target share theirs."""
 
     target: str
     scopes: Collection[str] = ()
@@ -88,12 +88,12 @@ class Resolution:
     def is_complete(self) -> bool:
         return self.plan is not None and not self.missing and self.error is None
 
-    @property
+    @cached_property
     def linked(self) -> Plan | None:
         """The plan that launches kernels, if the entry is complete."""
         return link(self.plan, self.generated) if self.plan and self.is_complete else None
 
-    @property
+    @cached_property
     def kernels(self) -> list[ArtifactKey]:
         ours = (key for key in self.artifacts if key[1] == self.target or key[1] in VARIANTS)
         return [*(key for key in ours if key[0] != RUNNER), *self.rejected]
@@ -170,7 +170,8 @@ class Resolver:
                     found.missing[Job(Kind.VERIFY, *product)] = nodes
             return found
 
-        return [resolution(entry) for entry in wanted]
+        distinct = {entry: resolution(entry) for entry in needed}
+        return [distinct[entry] for entry in wanted]
 
     def _artifacts(self, entry: Wanted) -> dict[ArtifactKey, tuple[str, ...]]:
         """Those that an entry is known to need so far."""
@@ -197,22 +198,19 @@ class Resolver:
             return {}, {}
         from farm.planner.planning import plan_document
 
-        plans, scopes, deadline = {}, {}, time.monotonic() + seconds
+        plans, scopes = {}, {}
         calls = {key: (graphs[key[0]], key[1]) for key in keys if key[0] in graphs}
         for key in set(keys) - calls.keys():
             self._unplannable[key] = FarmError(
                 "its graph is damaged or has left the cache", hint="submit it again"
             )
-        for key, result in zip(
-            calls, confined_each("planning it", plan_document, calls.values()), strict=True
-        ):
+        results = confined_each("planning it", plan_document, calls.values(), seconds)
+        for key, result in zip(calls, results, strict=False):
             if isinstance(result, FarmError):
                 self._unplannable[key] = result
             else:
                 plans[key], its_scopes = result
                 scopes.update(its_scopes)
-            if time.monotonic() > deadline:
-                break
         self._plans |= plans
         return plans, scopes
 
@@ -229,6 +227,7 @@ class Resolver:
         self, resolutions: Sequence[Resolution], built: Collection[ArtifactKey]
     ) -> tuple[Counts, set[ArtifactKey]]:
         """Also gives the cached kernels. `resolutions` must come from the latest call to `resolve`."""
+        resolutions = list(set(resolutions))
         kernels = {key for found in resolutions for key in found.kernels}
         verdicts = self.choice.verdicts
         usable = {key for key in kernels if key in verdicts and verdicts[key].passed is not False}
@@ -254,7 +253,7 @@ class Resolver:
             )
             for found in resolutions
         ]
-        needed = {key for found in resolutions if found.is_complete for key in found.artifacts}
+        needed = {key for found in set(resolutions) if found.is_complete for key in found.artifacts}
         listing = listing_of(self._fingerprints.compiler, {key: verdicts[key] for key in needed})
         return Report(outcomes, counts, listing, self._gain(resolutions), CONVENTION.newest)
 

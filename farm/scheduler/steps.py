@@ -28,6 +28,8 @@ PLANNING_SECONDS = 0.5  # after which the workers are given the jobs of the grap
 
 
 class Step:
+    """Making one reads the ready entries and, unless some must be planned first, resolves them."""
+
     def __init__(
         self, db: Connection, batch: batches.Record, verifiable: Collection[str], window: int, share: Share
     ) -> None:
@@ -75,7 +77,7 @@ class Step:
             has_finished = batches.finish_entries(db, batch.id, ended, new_jobs)
             if not has_finished:
                 notify(db, NEWS, PROGRESS)
-            elif len(ended) == batch.entries:
+            elif len(ended) == batch.entries:  # otherwise the account must resolve the others again
                 accounts.draw_up(db, batch, self._resolver, self._resolutions)
                 return True
         if has_finished:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from http import HTTPStatus
@@ -67,14 +68,16 @@ async def submit_batch(
     def answer() -> Response:
         cached = _submit(database, batch, checked_request(database, body, allow_hashes=True), caller.name)
         [progress] = batches.status(database, batch)
-        included = understood(request, cached) if cached and report else None
+        included = understood(request, cached()) if cached and report else None
         return reply(Accepted(**asdict(progress), report=included))
 
     return await in_slot(request, "submit", answer, body)
 
 
-def _submit(database: Database, batch: str, request: messages.Request, owner: str) -> Report | None:
-    """Gives the report of a batch that was wholly cached."""
+def _submit(
+    database: Database, batch: str, request: messages.Request, owner: str
+) -> Callable[[], Report] | None:
+    """If the batch was wholly cached, gives what makes its report."""
     if not (report := batches.create_if_cached(database, batch, request, fingerprints.current(), owner)):
         with database.reading() as db:
             is_full = rows.count_pending(db, owner) + len(request.entries) > MAX_PENDING_ENTRIES
@@ -88,6 +91,8 @@ def _submit(database: Database, batch: str, request: messages.Request, owner: st
                 raise Refusal(HTTPStatus.CONFLICT, problem, "choose a new id")
     noun = "entry" if len(request.entries) == 1 else "entries"
     _log.info("submitted by %s, with %d %s", owner, len(request.entries), noun, extra={"batch": batch})
+    if report:
+        _stay_within_limit(database)
     return report
 
 
@@ -165,9 +170,13 @@ def _release(caller: Submitter, batch: str, database: Database) -> Response:
     _check_owner(caller, batch, database, "release")
     progress = _progress(database, batch)  # first, as the batch may now go
     batches.release(database, batch)
+    _stay_within_limit(database)
+    return progress
+
+
+def _stay_within_limit(database: Database) -> None:
     if database.is_sqlite:  # which has no scheduler to keep its limit
         gc.enforce(database, limits.size_limit())
-    return progress
 
 
 def _check_owner(caller: Submitter, batch: str, database: Database, verb: str) -> None:
@@ -196,7 +205,7 @@ async def find_cached_graphs(request: Request, database: Db) -> Response:
     An entry has a plan only if a batch would have nothing to do for it.
     """
     body = await read_body(request)
-    return await in_slot(request, "resolve", partial(_find_cached, database, request, body), body)
+    return await in_slot(request, "cached", partial(_find_cached, database, request, body), body)
 
 
 def _find_cached(database: Database, request: Request, body: bytearray) -> Response:

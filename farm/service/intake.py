@@ -20,6 +20,8 @@ MAX_REPEATED_BYTES = 1 << 30  # a report repeats a graph's plan for each of its 
 def checked_request(database: Database, body: bytearray, *, allow_hashes: bool = False) -> Request:
     request = _checked_entries(body)
     names = {entry.graph: entry.name for entry in reversed(request.entries)}
+    if not allow_hashes and any(map(is_hash, request.graphs)):
+        raise Refusal(HTTPStatus.UNPROCESSABLE_ENTITY, "this route takes whole graphs, and not their hashes")
     hashes = list(map(hash_of, request.graphs))
     with database.reading() as db:
         stored = cache.graph_sizes(db, hashes)
@@ -29,7 +31,7 @@ def checked_request(database: Database, body: bytearray, *, allow_hashes: bool =
     new = {
         key: (names[n], bytes(graph))
         for n, (key, graph) in enumerate(zip(hashes, request.graphs, strict=True))
-        if (not allow_hashes if is_hash(graph) else key not in stored)
+        if key not in stored and not is_hash(graph)
     }
     try:
         if new:

@@ -24,13 +24,14 @@ from farm.workers.jobs import STUCK_SECONDS
 
 T = TypeVar("T")
 Kind: TypeAlias = Literal[
-    "submit", "progress", "resolve", "lookup", "report", "explain", "overview", "large", "costly"
+    "submit", "progress", "cached", "resolve", "lookup", "report", "explain", "overview", "large", "costly"
 ]
 
 # One token may hold all but one of a kind.
 SLOTS: dict[Kind, int] = {
     "submit": 3,
     "progress": 4,
+    "cached": 3,
     "resolve": 2,
     "lookup": 3,
     "report": 2,

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from msgspec.json import encode
 from sqlalchemy import ColumnElement, Connection, Executable, and_, func, select
 
+from farm.chunks import chunks
 from farm.errors import Unverifiable
 from farm.ir.document import digest
 from farm.models import compilers
@@ -41,7 +42,7 @@ from farm.runtime.plan import Plan
 
 DEFAULT_SCHEDULE = ""
 _FRESH_SECONDS = 60  # so that most lookups write nothing
-_CHECKED_AT_ONCE = 2000
+_CHECKED_ARTIFACTS, _CHECKED_BYTES = 2000, 16 << 20  # at once
 _EVICTION = "eviction"
 
 PlanKey = tuple[str, bool]  # a graph's hash, and whether it is one scope
@@ -141,6 +142,11 @@ def read_graphs(db: Connection, hashes: Iterable[str]) -> dict[str, bytes]:
 def graph_sizes(db: Connection, hashes: Iterable[str]) -> dict[str, int]:
     """The bytes of each of these graphs that is stored."""
     return {row.hash: row.size for row in _graph_sizes(db, hashes)}
+
+
+def undamaged_graphs(db: Connection, sizes: Mapping[str, int]) -> set[str]:
+    """Of those that `graph_sizes` gave. It holds only some of them at a time."""
+    return {key for some in chunks(sizes, sizes.__getitem__, _CHECKED_BYTES) for key in read_graphs(db, some)}
 
 
 def read_kernels(db: Connection, hashes: Iterable[str]) -> dict[str, bytes]:
@@ -323,10 +329,8 @@ def read_code(
 
 def lacking_code(db: Connection, compiler: str, keys: Set[ArtifactKey], chosen: Chosen) -> Set[ArtifactKey]:
     """Those that `read_code` would leave out. It holds only some of the code at a time."""
-    ordered, lacking = sorted(keys), set(keys)
-    for start in range(0, len(ordered), _CHECKED_AT_ONCE):
-        lacking.difference_update(read_code(db, compiler, ordered[start : start + _CHECKED_AT_ONCE], chosen))
-    return lacking
+    parts = chunks(keys, lambda _: 1, _CHECKED_ARTIFACTS)
+    return keys - {key for some in parts for key in read_code(db, compiler, some, chosen)}
 
 
 def read_code_by_digest(db: Connection, digests: Iterable[str]) -> dict[str, bytes]:

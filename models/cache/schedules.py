@@ -1,7 +1,7 @@
 """What tuning has found, for each kernel, target and CPU model.
 
 Each compiler has rows of its own, since two may be tuning at once during an upgrade. A compiler inherits
-another's row if it builds the same bytes, since the row's times are those of the bytes.
+another's row, and so its search, if it builds the same bytes for the default and for the winner.
 """
 
 from __future__ import annotations
@@ -60,7 +60,9 @@ def _read(
 def inherit(db: Connection, compiler: str, cpu: str, keys: Collection[ArtifactKey]) -> set[ArtifactKey]:
     """Take over each standing whose default and winner this compiler has built alike. Gives their keys."""
     builds = cache.read_builds(db, (kernel for kernel, _ in keys))
-    digests = {(x.kernel, x.target, x.compiler, x.schedule): x.digest for x in builds}
+    digests = {
+        (x.kernel, x.target, x.compiler, x.schedule): x.digest for x in builds if x.passed is not False
+    }
     inherited = {}
     for key, row in _read(db, compiler, cpu, keys).items():
         ours = compilers.fingerprint(compiler, row.target)
@@ -70,7 +72,8 @@ def inherit(db: Connection, compiler: str, cpu: str, keys: Collection[ArtifactKe
         )
         if old == new and all(new):
             inherited[key] = row._asdict() | {"compiler": ours}
-    insert_missing(db, schedules, inherited.values())
+            del inherited[key]["saved_at"]
+    insert_missing(db, schedules, inherited.values(), saved_at=now(db))
     return set(inherited)
 
 

@@ -1,7 +1,7 @@
 """Inserting many rows at once.
 
 SQLite runs one statement for each row. PostgreSQL would spend longer on those than on the rows themselves, so
-it gets one statement, and the rows as one JSON parameter.
+it gets one statement, and the rows as one JSON parameter, unless they are large.
 """
 
 from __future__ import annotations
@@ -29,6 +29,7 @@ from sqlalchemy import (
 from farm.models.storage.sql import upsert
 from farm.models.tables import row_checksum
 
+_MAX_JSON_BYTES = 4 << 20  # of blobs, which take several times their size on the way as JSON
 _statements: dict[object, Any] = {}
 
 
@@ -72,7 +73,11 @@ def insert(
     if "seal" in table.c:
         for row in whole:
             row["seal"] = row_checksum(table, row)
-    is_json, names = db.dialect.name == "postgresql", tuple(whole[0])
+    names = tuple(whole[0])
+    blobs = [name for name in names if isinstance(table.c[name].type, LargeBinary)]
+    is_json = (
+        db.dialect.name == "postgresql" and sum(len(x[y]) for x in whole for y in blobs) < _MAX_JSON_BYTES
+    )
     if (key := (is_json, table, names, finish, *computed.items())) not in _statements:
         statement = _from_json(db, table, names, computed) if is_json else upsert(db, table).values(computed)
         _statements[key] = finish(statement)

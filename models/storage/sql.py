@@ -63,7 +63,10 @@ def prepared(
     statements: dict[str, Executable] = {}
 
     @wraps(build)
-    def run(db: Connection, /, *values: Values.args, **_: Values.kwargs) -> CursorResult[*tuple[Any, ...]]:
+    def run(
+        db: Connection, /, *values: Values.args, **named: Values.kwargs
+    ) -> CursorResult[*tuple[Any, ...]]:
+        assert not named, "pass the values by position"
         parameters = {f"p{n}": value for n, value in enumerate(values)}
         if db.dialect.name not in statements:
             statements[db.dialect.name] = build(db, *map(bindparam, parameters))  # type: ignore[arg-type, call-arg]

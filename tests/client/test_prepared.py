@@ -89,7 +89,7 @@ def test_a_warm_start_imports_no_reader_database_or_compiler(database):
 
 
 @pytest.mark.parametrize("external", [False, True])
-def test_changed_weights_are_noticed_though_size_and_time_are_the_same(database, home, external):
+def test_changed_weights_are_noticed_though_size_and_time_are_the_same(database, external):
     options = {"save_as_external_data": external, "location": "m.data", "size_threshold": 0}
     save(**options)
     for _ in range(2):
@@ -102,7 +102,6 @@ def test_changed_weights_are_noticed_though_size_and_time_are_the_same(database,
     for _ in range(2):
         assert_computes(farm.compile("m.onnx"), expected)
     if external:
-        assert len(bundles(home)) == 1
         changed.unlink()
         with pytest.raises(farm.FarmError, match="is missing"):
             farm.compile("m.onnx")
@@ -122,6 +121,34 @@ def test_a_file_that_changes_while_it_is_compiled_is_not_kept(database, home, mo
 
     monkeypatch.setattr(submission, "initialise", interrupted)
     farm.compile("m.onnx")
+    assert not bundles(home)
+
+
+def test_fine_tunes_that_differ_only_in_their_data_each_keep_their_own(database, reads, monkeypatch):
+    expected = {}
+    for seed, name in enumerate(("v1", "v2")):
+        Path(name).mkdir()
+        expected[name] = save(
+            f"{name}/m.onnx", seed, save_as_external_data=True, location="w", size_threshold=0
+        )
+    Path("current").symlink_to("v1")
+    initialise = submission.initialise
+
+    def switched(*arguments):
+        Path("current").unlink()
+        Path("current").symlink_to("v2")
+        return initialise(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(submission, "initialise", switched)
+        farm.compile("current/m.onnx")
+    for name in ("v2", "v1") * 2:
+        assert_computes(farm.compile(f"{name}/m.onnx"), expected[name])
+    assert len(reads) == 3
+
+
+def test_none_is_kept_while_a_batch_would_have_more_to_do(database, home):
+    farm.compile(matmul(), target=["host", "cuda-sm80"], verify=True)
     assert not bundles(home)
 
 
@@ -193,7 +220,7 @@ def test_a_purged_artifact_is_built_again_and_one_in_use_is_not_evicted(database
 
 
 @pytest.mark.parametrize("database", ["remote"], indirect=True)
-def test_an_absent_farm_cannot_vouch_for_a_bundle(database, monkeypatch):
+def test_an_absent_farm_cannot_vouch_for_a_bundle(database, monkeypatch, caplog):
     farm.compile(matmul())
 
     def absent(*_):
@@ -202,6 +229,8 @@ def test_an_absent_farm_cannot_vouch_for_a_bundle(database, monkeypatch):
     monkeypatch.setattr(RemoteFarm, "cached", absent)
     with pytest.raises(farm.FarmError, match="out of reach"):
         farm.compile(matmul())
+    assert_multiplies(farm.compile(matmul(), local_fallback=True))
+    assert caplog.text.count("building locally") == 1
 
 
 @pytest.mark.parametrize("suffix", [".farm", ".json"])

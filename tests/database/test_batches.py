@@ -110,7 +110,7 @@ def test_a_batch_that_needs_no_work_waits_for_no_scheduler(database):
         batches.create_if_cached(database, batch, request_for(sizes), fingerprints.current(), "ann")
         for batch, sizes in (("new", [1, 3]), ("cached", [2, 1]))
     )
-    assert (new, cached) == (None, accounts.report(database, "cached"))
+    assert (new, cached()) == (None, accounts.report(database, "cached"))
     progress, _ = batches.status(database, None)
     assert (progress.batch, progress.state, progress.ok, progress.counts.cached) == ("cached", "done", 2, 2)
 

@@ -253,6 +253,15 @@ def test_an_upgrade_that_gives_the_same_bytes_neither_checks_nor_times_them(farm
     assert after.tuning == msgspec.structs.replace(before.tuning, searches=0)
     old, new = farm.rows(tables.schedules)
     assert (new.compiler, new.progress, new.spent) == (f"newer{ours}", old.progress, old.spent)
+    assert new.saved_at > old.saved_at  # so that the next upgrade looks at this one
+
+
+def test_a_winner_that_a_new_verifier_fails_is_not_inherited(farm, tried, monkeypatch):
+    farm.run(seconds=AMPLE)
+    upgrade(monkeypatch, same_bytes=True)
+    monkeypatch.setattr("farm.workers.verify.verifier.verify", lambda *_: "it differs")
+    assert farm.run().tuning.improved == 0
+    assert not farm.rows(tables.schedules, tables.schedules.c.compiler == "newer")
 
 
 def test_two_versions_keep_their_own_progress(farm, tried, monkeypatch):

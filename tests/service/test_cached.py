@@ -12,6 +12,7 @@ import farm
 from farm.client import submission
 from farm.client.inputs import Variant
 from farm.client.remote import RemoteFarm
+from farm.models import tables
 from farm.scheduler import steps
 from scripts.processes import Process, free_port
 from tests.batch_inputs import kernel
@@ -65,6 +66,15 @@ def test_a_hash_that_the_farm_lacks_is_named_and_stores_nothing(service):
     assert service.http.get("/batches").json() == []
     assert service.http.post("/cached", json=request).json()["outcomes"][0]["plan"] is None
     assert service.http.post("/resolve", json=request).status_code == 422
+
+
+def test_a_graph_that_is_stored_but_damaged_is_sent_again(service, home):
+    submit(service, home, 1)
+    with service.database.writing() as db:
+        db.execute(tables.graphs.update().values(document=b"rot"))
+    progress, sent = submit(service, home, 1)
+    service.build()
+    assert (len(sent), service.http.get(f"/batches/{progress.batch}").json()["state"]) == (2, "done")
 
 
 def test_a_cached_batch_of_any_size_ends_in_its_one_request(service, home):

@@ -103,7 +103,7 @@ class _Search:
         self._started = time.monotonic()
 
     def _resume(self, db: Connection) -> tuple[tuner.Progress, float]:
-        """A new compiler is owed a new search. The tuner begins it by timing the old winner."""
+        """A compiler that has not inherited the search begins a new one, by timing the old winner."""
         job = self._job
         if not (standing := schedules.read(db, job.fingerprint, job.cpu, [job.artifact]).get(job.artifact)):
             return tuner.Progress(), 0

@@ -60,7 +60,7 @@ def read_model(input: Path | ModelProto, dims: Dims, options: Options) -> Source
 
     bound = bind_dims({x.name: _declared_shape(x, dims) for x in inputs}, dims)
     source = build_source(convert, bound, output_names, has_state=bool(options.state), size=len(nodes))
-    return replace(source, data_files=storage.locations)
+    return replace(source, data_files=storage.opened)
 
 
 def _opset_of(model: ModelProto) -> int:

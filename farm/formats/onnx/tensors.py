@@ -48,11 +48,7 @@ class Storage:
     def __init__(self, path: Path | None) -> None:
         self._path = path and path.absolute()
         self._mapped: dict[str, Array] = {}
-
-    @property
-    def locations(self) -> tuple[str, ...]:
-        """The external files of the tensors that have been opened."""
-        return tuple(self._mapped)
+        self.opened: dict[str, os.stat_result] = {}  # the external files
 
     def open(self, tensor: TensorProto, span: range | None = None) -> tuple[TensorType, Loader]:
         """A tensor's type and loader. `span` is its byte range, if its data was left in the model's file.
@@ -103,7 +99,8 @@ class Storage:
                 raise ValueError("its offset or length is negative")
             if location not in self._mapped:
                 file = self._beside(location)
-                is_empty = not file.stat().st_size  # and so cannot be mapped
+                self.opened[location] = file.stat()
+                is_empty = not self.opened[location].st_size  # and so cannot be mapped
                 self._mapped[location] = np.asarray([] if is_empty else np.memmap(file, mode="r"), np.uint8)
         except (OSError, ValueError, RuntimeError) as error:
             reason = getattr(error, "strerror", error)
@@ -120,7 +117,7 @@ class Storage:
         if not any(map(file.is_relative_to, _data_folders(self._path, Path(location)))):
             raise FarmError(f'the external data "{location}" is outside the model\'s folder')
         if not file.is_file():
-            raise FarmError(f'the external data "{location}" is missing')
+            raise FarmError(f'the external data "{location}" is missing', details=[f"it is not at {file}"])
         return file
 
 
