@@ -121,7 +121,7 @@ def has_ended(database: Database, batch: str) -> bool:
 
 def release(database: Database, batch: str) -> None:
     """Record that a client has fetched the batch's result, so that its artifacts may be evicted."""
-    with database.writing() as db:
+    with database.writing(durable=False) as db:
         batches.release(db, batch)
 
 

@@ -72,7 +72,7 @@ def try_advancing(
         if finished:
             log.info("finished", extra={"batch": batch.id})
         elif batch.tries and share == WHOLE:
-            with database.writing() as db:
+            with database.writing(durable=False) as db:
                 batch_rows.record_attempt(db, batch.id, None)
     except Unwanted:
         pass

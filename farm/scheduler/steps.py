@@ -56,7 +56,8 @@ class Step:
     def record(self, database: Database) -> bool:
         """Queue the entries' missing jobs, finish those with none, and return whether the batch is done."""
         batch = self._batch
-        with database.writing() as db:
+        # If a crash undoes the queueing of jobs, their entries are only resolved again.
+        with database.writing(durable=not any(x.missing for x in self._resolutions)) as db:
             cache.exclude_eviction(db)
             held = batches.hold_entries(db, batch, [entry.position for entry in self.entries])
             if held is None:

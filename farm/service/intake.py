@@ -10,7 +10,7 @@ from farm.models.storage.database import Database
 from farm.protocol.messages import Request, hash_of, is_hash
 from farm.runtime.targets import TARGETS
 from farm.service.checks import TooLarge, check_graphs, check_limit
-from farm.service.wire import Refusal, decode
+from farm.service.wire import MAX_BODY_BYTES, Refusal, decode
 from farm.workers.confinement import confined
 
 MAX_ENTRIES = 200_000
@@ -22,6 +22,8 @@ def checked_request(database: Database, body: bytearray, *, allow_hashes: bool =
     names = {entry.graph: entry.name for entry in reversed(request.entries)}
     if not allow_hashes and any(map(is_hash, request.graphs)):
         raise Refusal(HTTPStatus.UNPROCESSABLE_ENTITY, "this route takes whole graphs, and not their hashes")
+    if len(request.entries) * MAX_BODY_BYTES <= MAX_REPEATED_BYTES and all(map(is_hash, request.graphs)):
+        return request  # it is within the limit, whatever its graphs' sizes
     hashes = list(map(hash_of, request.graphs))
     with database.reading() as db:
         stored = cache.graph_sizes(db, hashes)

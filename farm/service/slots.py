@@ -31,7 +31,7 @@ Kind: TypeAlias = Literal[
 SLOTS: dict[Kind, int] = {
     "submit": 3,
     "progress": 4,
-    "cached": 3,
+    "cached": 2,
     "resolve": 2,
     "lookup": 3,
     "report": 2,
