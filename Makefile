@@ -35,6 +35,9 @@ benchmark: $(VENV)/.installed-benchmark
 	$(BIN)/python -m benchmarks.published
 	$(BIN)/python -m benchmarks.graphs
 	$(BIN)/python -m benchmarks.stalls
+	$(BIN)/python -m benchmarks.costs 225b472
+	$(BIN)/python -m benchmarks.fleet
+	$(BIN)/python -m benchmarks.month
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

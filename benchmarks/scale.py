@@ -13,11 +13,14 @@ from itertools import islice
 from pathlib import Path
 
 import httpx
+import psycopg
 
 from benchmarks.farms import Kernels, Run, clients_cpu_seconds, new_farm, query, submit, warm_farm
 from benchmarks.harness import interleave, print_table, ratios
 from benchmarks.varied_kernels import varied_kernels, write_kernels
+from farm.ir.document import digest
 from farm.models import compilers
+from farm.models.tables import artifacts, row_checksum
 from farm.runtime.threads import usable_cpus
 from farm.workers import fingerprints
 from scripts.servers import Postgres
@@ -25,14 +28,24 @@ from scripts.servers import Postgres
 PARTS = ("throughput", "growth", "lookup")
 TARGET = "x86-64-v3"
 
-# The code is 256 bytes of filler: real sizes would measure the disk.
-FILL = """
-INSERT INTO artifacts
-    (kernel, target, compiler, schedule, digest, code, builder, build_seconds, built_at, used_at)
-SELECT encode(key, 'hex'), %(target)s, %(compiler)s, '', encode(sha256(code), 'hex'), code, '', 0, 0, 0
-FROM generate_series(0, %(count)s::bigint - 1) AS number,
-    sha256(int8send(number)) AS key, decode(repeat(encode(key, 'hex'), 8), 'hex') AS code
-"""
+
+def fill(url, count):
+    """The code is 256 bytes of filler: real sizes would measure the disk."""
+    row = dict.fromkeys(("build_seconds", "built_at", "used_at"), 0) | {
+        "builder": "",
+        "schedule": "",
+        "size": 256,
+    }
+    row |= {"target": TARGET, "compiler": compilers.fingerprint(fingerprints.current().compiler, TARGET)}
+    row |= dict.fromkeys(("kernel", "code", "digest", "seal"))
+    with (
+        psycopg.connect(url) as db,
+        db.cursor().copy(f"COPY artifacts ({', '.join(row)}) FROM STDIN") as copy,
+    ):
+        for number in range(count):
+            key = hashlib.sha256(number.to_bytes(8))
+            row.update(kernel=key.hexdigest(), code=(code := key.digest() * 8), digest=digest(code))
+            copy.write_row([*(row | {"seal": row_checksum(artifacts, row)}).values()])
 
 
 def run_embedded(kernels):
@@ -106,9 +119,7 @@ def looking_up(postgres, count):
     with new_farm(postgres) as farm:
         cluster = farm.cluster
         cluster.run("db", "upgrade")
-        compiler = compilers.fingerprint(fingerprints.current().compiler, TARGET)
-        values = {"count": count, "target": TARGET, "compiler": compiler}
-        query(cluster.database_url, FILL, values)
+        fill(cluster.database_url, count)
         query(cluster.database_url, "VACUUM ANALYZE")
         query(cluster.database_url, "CHECKPOINT")
         cluster.serve()

@@ -138,7 +138,9 @@ def produce(database: Database, worker: Worker, chunk: Mapping[int, Job], *, exp
             os._exit(0)
 
     gpu = GpuVerifier(0.9 * JOB_SECONDS)  # a hung kernel ends its child before us
-    with closing(gpu), repeating(watch, _WATCH_SECONDS):
+    # Only an expendable process can stop a running job, so no other need watch a chunk of one.
+    watching = repeating(watch, _WATCH_SECONDS) if expendable or len(chunk) > 1 else nullcontext()
+    with closing(gpu), watching:
         for job_id, job in chunk.items():
             if job_id in unwanted:
                 continue

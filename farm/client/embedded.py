@@ -52,6 +52,7 @@ class EmbeddedFarm:
         """An `unattended` farm leaves every job to other processes, so that no job can crash it."""
         self._home, self._unattended = home, unattended
         self._entries_served = Counter[str]()  # by owner, since the queue was last empty
+        self._reports: dict[str, Report] = {}  # of the batch that has just been driven to its end
         self._resources = ExitStack()
         self._database = self._resources.enter_context(closing(Database.in_folder(home)))
 
@@ -85,6 +86,7 @@ class EmbeddedFarm:
             _detach(self._home, batch)
 
     def wait(self, batch: str, watch: Watch | None = None, timeout: float = math.inf) -> Progress:
+        self._reports.clear()
         started = watched = time.monotonic()
         with closing(local.ProcessPool(self._home)) as pool:
             for _ in self._rounds(batch, pool):
@@ -138,7 +140,8 @@ class EmbeddedFarm:
             suppress(Unwanted),
             confining(while_live(self._database, batch)) if self._unattended else nullcontext(),
         ):
-            return batches.advance(self._database, batch, verifiable, served=served)
+            keep = None if self._unattended else partial(self._reports.__setitem__, batch)
+            return batches.advance(self._database, batch, verifiable, served=served, on_report=keep)
         return True  # it was cancelled
 
     def _verifiable(self, batch: rows.Record) -> list[str]:
@@ -169,16 +172,16 @@ class EmbeddedFarm:
 
     def _work(self, batch: str, pool: local.ProcessPool) -> bool:
         """Run some of a batch's jobs, or start processes to. Return whether this process ran any."""
-        with self._database.reading() as db:
-            queued, retries = count_queued(db, batch)
-        # A job that may have killed its worker is tried again in a process that we can lose.
-        ours = 0 if self._unattended else queued - retries
-        helpers = queued // _JOBS_PER_PROCESS and min(queued // _JOBS_PER_PROCESS, usable_cpus() - 1)
-        pool.build(batch, helpers + bool(queued) if self._unattended else max(helpers, bool(retries)))
-        if ours and (chunk := jobs.claim(self._database, self._worker, batch, retries=False)):
+        chunk = {} if self._unattended else jobs.claim(self._database, self._worker, batch, retries=False)
+        if len(chunk) in (0, jobs.CHUNK):  # or none is left for others
+            with self._database.reading() as db:
+                queued, retries = count_queued(db, batch)
+            helpers = min((queued + len(chunk)) // _JOBS_PER_PROCESS, usable_cpus() - 1)
+            # A job that may have killed its worker is tried again in a process that we can lose.
+            pool.build(batch, helpers + bool(queued) if self._unattended else max(helpers, bool(retries)))
+        if chunk:
             jobs.run(self._database, self._worker, chunk)
-            return True
-        return False
+        return bool(chunk)
 
     def _next_served(self) -> rows.Record | None:
         """Of the unfinished batches that came over HTTP, the one that leaves its owner least served.
@@ -215,7 +218,7 @@ class EmbeddedFarm:
         return manifests.read(self._database, batch)
 
     def report(self, batch: str) -> Report:
-        return accounts.report(self._database, batch, cpu_variants=True)
+        return self._reports.pop(batch, None) or accounts.report(self._database, batch, cpu_variants=True)
 
     def resolve(self, request: Request) -> Report:
         return look_up(self._database, fingerprints.current(), request)

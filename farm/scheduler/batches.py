@@ -138,10 +138,12 @@ def advance(
     window: int = WINDOW,
     served: Collection[str] = (),
     share: Share = WHOLE,
+    on_report: Callable[[Report], object] | None = None,
 ) -> bool:
     """Finish, or queue jobs for, the entries that are ready. Return whether the batch is done.
 
     `verifiable` are the targets that some worker can run, and `served` the queues that have a worker.
+    `on_report` is given the report, if the last step has it at hand.
     """
     deadline = time.monotonic() + TURN_SECONDS
     while True:
@@ -155,7 +157,7 @@ def advance(
         if batches.pending_in(row) and not step.entries:
             return False
         step.plan(database)
-        if step.record(database):
+        if step.record(database, on_report):
             return True
         if len(step.entries) < SLICE or time.monotonic() > deadline:
             return False

@@ -15,7 +15,7 @@ from farm.models.cache import Verdict, schedules
 from farm.models.cache.schedules import Standing
 from farm.models.storage.database import Database
 from farm.protocol.messages import Artifact, Key, Listing
-from farm.runtime.keys import ArtifactKey
+from farm.runtime.keys import RUNNER, ArtifactKey
 
 
 class Choice(NamedTuple):
@@ -29,7 +29,7 @@ class Choice(NamedTuple):
 
 
 def choose(db: Connection, compiler: str, cpu: str, keys: Collection[ArtifactKey]) -> Choice:
-    standings = schedules.read(db, compiler, cpu, keys)
+    standings = schedules.read(db, compiler, cpu, {key for key in keys if key[0] != RUNNER})
     winners = {key: standing.schedule for key, standing in standings.items() if standing.schedule}
     checked = cache.read_verdicts(db, compiler, winners, winners)
     tuned = {key: verdict for key, verdict in checked.items() if verdict.passed}

@@ -6,7 +6,7 @@ the last statements of its transaction, which add to the batch's totals.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from sqlalchemy import Connection
 
@@ -18,6 +18,7 @@ from farm.models.queue.batches import Share
 from farm.models.queue.jobs import Job
 from farm.models.storage.database import Database
 from farm.models.storage.sql import NEWS, PROGRESS, notify
+from farm.protocol.messages import Report
 from farm.runtime.plan import Plan
 from farm.scheduler import accounts, tuning
 from farm.scheduler.missing_documents import find_missing_documents
@@ -40,20 +41,19 @@ class Step:
             stamp(batch), batch.host, batches.cpu_of(batch), verifiable, verify=batch.verify
         )
         self._unplanned = self._resolver.read_plans(db, self._wanted)
+        self._graphs = cache.read_graphs(db, (graph for graph, _ in self._unplanned))
         self._resolutions = [] if self._unplanned else self._resolver.resolve(db, self._wanted)
         self._plans: dict[PlanKey, Plan] = {}
         self._scopes: dict[str, bytes] = {}
 
     def plan(self, database: Database) -> None:
         """Split the graphs that have no plan. Those that there is no time for stay ready."""
-        if unplanned := self._unplanned:
-            with database.reading() as db:
-                graphs = cache.read_graphs(db, (graph for graph, _ in unplanned))
-            self._plans, self._scopes = self._resolver.plan(unplanned, graphs, PLANNING_SECONDS)
+        if self._unplanned:
+            self._plans, self._scopes = self._resolver.plan(self._unplanned, self._graphs, PLANNING_SECONDS)
             with database.reading() as db:
                 self._resolutions = self._resolver.resolve(db, self._wanted)
 
-    def record(self, database: Database) -> bool:
+    def record(self, database: Database, on_report: Callable[[Report], object] | None) -> bool:
         """Queue the entries' missing jobs, finish those with none, and return whether the batch is done."""
         batch = self._batch
         # If a crash undoes the queueing of jobs, their entries are only resolved again.
@@ -79,7 +79,9 @@ class Step:
             if not has_finished:
                 notify(db, NEWS, PROGRESS)
             elif len(ended) == batch.entries:  # otherwise the account must resolve the others again
-                accounts.draw_up(db, batch, self._resolver, self._resolutions)
+                account = accounts.draw_up(db, batch, self._resolver, self._resolutions)
+                if on_report and all(x.is_complete for x in self._resolutions):
+                    on_report(self._resolver.report(self._resolutions, account.built))
                 return True
         if has_finished:
             accounts.settle(database, batch)

@@ -86,6 +86,7 @@ class Database:
         self.is_sqlite = self._engine.dialect.name == "sqlite"
         self._name = url.database if self.is_sqlite else _name_of(url)
         self._subscriptions = ExitStack()
+        self._idle: list[Connection] = []  # SQLite's, since a trip through the pool costs as much as a query
 
     @classmethod
     def from_url(cls, text: str, connections: int = 10) -> Database:
@@ -188,11 +189,24 @@ class Database:
 
     @contextmanager
     def _transaction(self, opening: str | None) -> Iterator[Connection]:
-        with self._explained(), self._engine.begin() as db:
-            if opening:
-                db.exec_driver_sql(opening)
-            yield db
-            damage, notifications = checksums.take_noted(db), db.info.pop(NOTIFICATIONS, ())
+        with self._explained():
+            try:
+                db = self._idle.pop()
+            except IndexError:
+                db = self._engine.connect()
+            try:
+                if opening:
+                    db.exec_driver_sql(opening)
+                yield db
+                db.commit()
+                damage, notifications = checksums.take_noted(db), db.info.pop(NOTIFICATIONS, ())
+            except BaseException:
+                db.close()  # which rolls back
+                raise
+            if self.is_sqlite:
+                self._idle.append(db)
+            else:
+                db.close()
         listeners.tell_in_process(self._name, notifications)
         if damage:
             with suppress(Unwritable), self.writing() as db:
@@ -281,4 +295,6 @@ class Database:
 
     def close(self) -> None:
         self._subscriptions.close()
+        while self._idle:
+            self._idle.pop().close()
         self._engine.dispose()

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Collection, Iterable
 from functools import wraps
 from importlib import import_module
 from typing import Any, Concatenate, Literal, ParamSpec, TypeAlias
 from zlib import crc32
 
+import msgspec
 from sqlalchemy import (
     ARRAY,
     ColumnElement,
@@ -138,7 +138,7 @@ class _Keys(TypeDecorator[Collection[str | int]]):
     cache_ok = True
 
     def process_bind_param(self, value: Collection[str | int] | None, dialect: Dialect) -> str:
-        text = json.dumps(list(value or ()), ensure_ascii=False)
+        text = msgspec.json.encode(list(value or ())).decode()
         return f"{{{text[1:-1]}}}" if dialect.name == "postgresql" else text
 
 
