@@ -11,12 +11,14 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+import xxhash
 
 import farm
 from farm import formats
 from farm.cache import gc
 from farm.client import folders, prepared, submission
 from farm.client.remote import RemoteFarm
+from farm.home import file_digest
 from farm.models import cache
 from farm.models.storage.database import Database
 from farm.runtime.keys import RUNNER
@@ -150,6 +152,12 @@ def test_fine_tunes_that_differ_only_in_their_data_each_keep_their_own(database,
 def test_none_is_kept_while_a_batch_would_have_more_to_do(database, home):
     farm.compile(matmul(), target=["host", "cuda-sm80"], verify=True)
     assert not bundles(home)
+
+
+@pytest.mark.parametrize("size", [0, 5, 1 << 20, (1 << 20) + 1, (33 << 20) + 7])
+def test_every_byte_of_a_file_is_hashed(tmp_path, size):
+    (path := tmp_path / "file").write_bytes(data := np.random.default_rng(0).bytes(size))
+    assert file_digest(path) == xxhash.xxh3_128_hexdigest(data)
 
 
 def test_each_option_has_its_own_bundle(database, reads):
