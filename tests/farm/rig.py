@@ -58,6 +58,14 @@ def _send_task(*arguments, send=Celery.send_task, **options):
         send(*arguments, **options)
 Celery.send_task = _send_task
 """,
+    "scheduler/dispatch.py": """
+def choose(database, backlogs, *rest, choose=choose):
+    with __import__("contextlib").suppress(FileNotFoundError):
+        builds = sum(x.due + x.under_way for x in backlogs)
+        if backlogs[0].queue.startswith(Kind.BUILD) and builds < int((CONTROLS / "hold").read_text()):
+            return []
+    return choose(database, backlogs, *rest)
+""",
     "scheduler/steps.py": """
 def _plan(step, database, plan=Step.plan):
     while any((CONTROLS / f"slow-{entry.graph}").exists() for entry in step.entries):
@@ -123,6 +131,13 @@ class Rig(ExitStack):
         for command, size in sizes.items():
             for _ in range(size - len(self.cluster.running(command))):
                 self.start(command)
+
+    def hold_builds(self, at_least=0):
+        """Make each build wait. None is sent until `at_least` are queued: a held worker generates nothing."""
+        (self.controls / "hold").write_text(str(at_least))
+
+    def release_builds(self):
+        (self.controls / "hold").unlink(missing_ok=True)
 
     def staffing(self):
         with self.database.reading() as db:

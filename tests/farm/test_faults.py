@@ -23,7 +23,7 @@ def rig(tmp_path_factory, postgres, redis):
 def lose_both_servers_for_longer_than_a_lease(rig):
     for server in (rig.redis, rig.postgres):
         server.kill()
-    (rig.controls / "hold").unlink()  # so that the workers have products, and nowhere to put them
+    rig.release_builds()  # so that the workers have products, and nowhere to put them
     time.sleep(LEASE_SECONDS + 0.5)
     for server in (rig.postgres, rig.redis):
         server.start()
@@ -35,8 +35,7 @@ def test_a_batch_finishes_unaided_with_the_bytes_of_a_clean_run(rig, fault):
     queue, _ = rig.fingerprints.queues([Kind.BUILD])
     kernels = rig.kernels(KERNELS)
     earlier = len(rig.builds())
-    hold = rig.controls / "hold"
-    hold.touch()
+    rig.hold_builds(KERNELS)
     client = rig.client(kernels)
     try:
         eventually(lambda: len({job.worker for job in rig.jobs("running")}) == 2 or not client.running)
@@ -45,7 +44,7 @@ def test_a_batch_finishes_unaided_with_the_bytes_of_a_clean_run(rig, fault):
         assert client.running, client.output()
         fault(rig)
     finally:
-        hold.unlink(missing_ok=True)
+        rig.release_builds()
     assert client.wait() == 0, client.output()
     assert f"{KERNELS} kernels: {KERNELS} built, 0 cached, 0 failed" in client.output()
     rig.heal()

@@ -41,10 +41,10 @@ def test_eight_clients_and_two_schedulers_build_each_kernel_once(rig):
     rig.staff(worker=2, scheduler=2, serve=1)
     eventually(lambda: rig.staffing()[rig.fingerprints.scheduler_queue] == 2)
     kernels = rig.kernels(20)
-    (rig.controls / "hold").touch()
+    rig.hold_builds()
     clients = [rig.client(kernels) for _ in range(8)]
     eventually(lambda: sum(x.jobs_left > 0 for x in batches.status(rig.database, None)) == 8)
-    (rig.controls / "hold").unlink()
+    rig.release_builds()
     assert [client.wait() for client in clients] == [0] * 8
     assert Counter(rig.builds()) == {kernel: 1 for kernel, _ in rig.clean_run(kernels)}
     assert sum(x.output().count('"taken, with') for x in rig.cluster.running("scheduler")) == 8
@@ -58,14 +58,14 @@ def test_two_schedulers_share_one_batch_and_many_workers_share_few_connections(r
     rig.cluster.start("worker", "--concurrency", 40, code=rig.code)
     [build, _] = rig.fingerprints.queues([Kind.BUILD])
     eventually(lambda: (x := rig.staffing())[rig.fingerprints.scheduler_queue] == 2 and x[build] == 40)
-    (rig.controls / "hold").touch()
+    rig.hold_builds(3 * SLICE)
     batch = rig.submit(kernels := rig.kernels(3 * SLICE))
     eventually(lambda: len({job.worker for job in rig.jobs("running")}) == 40)
     [(connections,)] = rig.rows(
         text("SELECT count(*) FROM pg_stat_activity WHERE datname = current_database()")
     )
     assert connections <= 20 + 2 * 7 + 1  # PgBouncer's, the schedulers' and ours
-    (rig.controls / "hold").unlink()
+    rig.release_builds()
     assert rig.finish(batch).counts.built == 3 * SLICE
     assert len(set((rig.controls / "schedulers").read_text().split())) == 2
     rig.assert_built_cleanly(kernels)
@@ -75,13 +75,13 @@ def test_a_small_batch_overtakes_a_large_one_and_one_that_is_slow_to_plan(rig):
     rig.staff(worker=1, scheduler=1)
     slow = rig.kernels(1)
     [variant] = read_variants([slow], {})
-    (rig.controls / "hold").touch()
+    rig.hold_builds()
     large = rig.submit(rig.kernels(600))
     eventually(lambda: rig.jobs("running"))
     (rig.controls / f"slow-{digest(variant.document)}").touch()
     stuck, small = rig.submit(slow), rig.submit(rig.kernels(1))
     eventually(lambda: rig.progress(small).jobs)
-    (rig.controls / "hold").unlink()
+    rig.release_builds()
     assert rig.finish(small).counts.built == 1
     assert len(rig.builds()) < 200
     assert [rig.progress(batch).state for batch in (large, stuck)] == ["running"] * 2
@@ -99,7 +99,7 @@ def test_waiting_is_explained_and_floods_nothing_and_cancelling_ends_it(rig):
     eventually(lambda: rig.progress(batch).waiting == [f"no worker for this queue: {build}"])
     with Redis.from_url(rig.redis.url) as redis:
         assert redis.llen(KEY_PREFIX + build) == 0
-        (rig.controls / "hold").touch()
+        rig.hold_builds(60)
         builder = rig.start("worker", "--kind", "build")
         running = eventually(lambda: rig.jobs("running"))
         time.sleep(2.5)  # two chances to send everything again
@@ -107,7 +107,7 @@ def test_waiting_is_explained_and_floods_nothing_and_cancelling_ends_it(rig):
         assert rig.progress(batch).waiting == []
 
         batches.cancel(rig.database, batch)
-        (rig.controls / "hold").unlink()
+        rig.release_builds()
         eventually(lambda: not redis.llen(KEY_PREFIX + build) and not rig.jobs("queued", "running"))
     assert rig.progress(batch).state == "cancelled"
     # The worker builds what it holds until it next looks for a cancellation, which may be at any moment.
@@ -140,7 +140,7 @@ def test_verification_waits_for_a_worker_that_restarts(rig):
 
 def test_a_worker_drains_on_sigterm(rig):
     rig.staff(worker=1, scheduler=1)
-    (rig.controls / "hold").touch()
+    rig.hold_builds()
     rig.submit(rig.kernels(20))
     held = {job.id for job in eventually(lambda: rig.jobs("running"))}
     [registered] = rig.rows(select(workers).where(workers.c.cpu != ""))
@@ -149,7 +149,7 @@ def test_a_worker_drains_on_sigterm(rig):
     worker.signal(signal.SIGTERM)
     time.sleep(0.5)
     assert worker.running
-    (rig.controls / "hold").unlink()
+    rig.release_builds()
     assert (worker.wait(), scheduler.stop()) == (0, 0)
     assert held <= {job.id for job in rig.jobs("done")}
     assert not rig.jobs("running")

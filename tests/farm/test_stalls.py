@@ -39,12 +39,12 @@ def test_cancelling_stops_planning_and_frees_a_worker(rig):
     batches.cancel(rig.database, endless)
     eventually(lambda: not Path(f"/proc/{planner}").exists(), 20)
 
-    (rig.controls / "hold").touch()
+    rig.hold_builds(2)  # the kernel's and the runner's
     slow = rig.submit(rig.kernels(1))
     eventually(lambda: rig.jobs("running"))
     [kernel] = (job.subject for job in rig.jobs("running", "queued") if job.subject != "runner")
     (rig.controls / f"slow-{kernel}").touch()
-    (rig.controls / "hold").unlink()
+    rig.release_builds()
     eventually(lambda: kernel in rig.builds())
     with rig.database.reading() as db:
         assert sum(x.running for x in statistics.pools(db) if x.kind == "build")
