@@ -84,6 +84,9 @@ def celery_app(broker_url: str) -> Celery:
                 socket.TCP_KEEPCNT: 3,
             },
             "priority_steps": [0],
+            # An acknowledgement that cannot reach Redis would use up its process's prefetch for good.
+            # Redis need not track messages, as the scheduler resends the jobs of one that is lost.
+            "ack_emulation": False,
         },
         task_ignore_result=True,
         task_publish_retry=False,

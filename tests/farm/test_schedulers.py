@@ -138,6 +138,19 @@ def test_verification_waits_for_a_worker_that_restarts(rig):
     assert rig.finish(batch).counts.unverified == 0
 
 
+def test_a_worker_that_ends_a_job_while_the_broker_is_away_takes_more(rig):
+    rig.staff(worker=1, scheduler=1)
+    rig.hold_builds(2)  # the kernel's and the runner's
+    batch = rig.submit(rig.kernels(1))
+    eventually(lambda: rig.jobs("running"))
+    rig.redis.kill()
+    rig.release_builds()
+    eventually(lambda: rig.jobs("done"))
+    time.sleep(0.5)  # for its acknowledgement
+    rig.redis.start()
+    assert rig.finish(batch).counts.built == 1
+
+
 def test_a_worker_drains_on_sigterm(rig):
     rig.staff(worker=1, scheduler=1)
     rig.hold_builds()
