@@ -7,7 +7,7 @@ import torch
 
 from benchmarks import torch_graphs
 from benchmarks.gpu_replay import replaying
-from benchmarks.harness import check_answers, interleave
+from benchmarks.harness import interleave
 
 DEVICE = "cuda"
 _EVICTING_BYTES = 256 << 20  # several times any L2 cache
@@ -32,9 +32,9 @@ def _seconds(call, *, alone):
     return start.elapsed_time(end) / 1e3
 
 
-def _race(program, peers, *, alone):
+def race_kernel(program, peers, alone=True):
     """The median seconds of each side, all on our stream."""
-    with replaying(program) as (stream, replay):
+    with replaying(program) as (stream, replay), torch.no_grad():
         torch.cuda.synchronize()
         with torch.cuda.stream(torch.cuda.ExternalStream(stream)):
             sides = {"ours": replay, **peers}
@@ -42,41 +42,24 @@ def _race(program, peers, *, alone):
     return {name: statistics.median(x) for name, x in times.items()}
 
 
-@torch.no_grad()
-def time_kernel(program, source, graph, inputs, traffic, mismatches):
-    """Beside a copy that moves `traffic` bytes, and beside PyTorch if there is a way to find `mismatches`."""
+def copying(traffic):
+    """The peer that only moves so many bytes."""
     origin, destination = torch.zeros(2, traffic // 2, dtype=torch.uint8, device=DEVICE)
-    peers = {"copy": partial(destination.copy_, origin)}
-    if mismatches:
-        try:
-            peers |= _kernel_peers(source, graph, inputs, mismatches)
-        except Exception as error:  # whatever PyTorch cannot do leaves only this kernel out
-            print(f"  PyTorch is left out: {error!s:.200}", flush=True)
-    return _race(program, peers, alone=True)
-
-
-def _kernel_peers(source, graph, inputs, mismatches):
-    torch.compiler.reset()  # or it would take this kernel for the last at another shape
-    module = torch_graphs.translate(graph, torch_graphs.tensors(graph, inputs, DEVICE), DEVICE)
-    peers = {}
-    for name, run in {
-        "eager": module,
-        "compiled": torch.compile(module, fullgraph=True, dynamic=False),
-    }.items():
-        peers[name] = partial(run, *torch_graphs.tensors(graph, inputs, DEVICE))
-        if problems := mismatches(torch_graphs.arrays(source, peers[name]())):
-            raise ValueError(f"{name}: {problems[0]}")
-    return peers
+    return {"copy": partial(destination.copy_, origin)}
 
 
 @torch.no_grad()
-def time_model(program, repository, inputs, expected):
-    """Beside the model as its authors wrote it. A latency includes the gaps between launches."""
-    import transformers
-
-    model = transformers.AutoModel.from_pretrained(repository, add_pooling_layer=False).eval().to(DEVICE)
-    resident = {name: torch.tensor(x, device=DEVICE) for name, x in inputs.items()}
-    peers = {"eager": partial(model, **resident), "compiled": partial(torch.compile(model), **resident)}
-    for name, call in peers.items():
-        check_answers(name, [call()[0].cpu().numpy()], expected)
-    return _race(program, peers, alone=False)
+def kernel_peers(source, graph, inputs, mismatches):
+    torch.compiler.reset()  # or it would take this kernel for the last at another shape
+    peers = {}
+    try:
+        module = torch_graphs.translate(graph, torch_graphs.tensors(graph, inputs, DEVICE), DEVICE)
+        compiled = torch.compile(module, fullgraph=True, dynamic=False)
+        for name, run in {"eager": module, "compiled": compiled}.items():
+            peers[name] = partial(run, *torch_graphs.tensors(graph, inputs, DEVICE))
+            if problems := mismatches(torch_graphs.arrays(source, peers[name]())):
+                raise ValueError(f"{name}: {problems[0]}")
+    except Exception as error:  # whatever PyTorch cannot do leaves only this kernel out
+        print(f"  PyTorch is left out: {error!s:.200}", flush=True)
+        return {}
+    return peers
