@@ -125,7 +125,9 @@ def kernel_tasks(target, options):
     # A round lasts as long as its slowest task, so like goes with like.
     names.sort(key=lambda name: (name in sample, _elements(cases[name][0])))
     return {
-        name: partial(prepare_kernel, target, *cases[name], timed=not options.check, with_peers=name in sample)
+        name: partial(
+            prepare_kernel, target, *cases[name], timed=not options.check, with_peers=name in sample
+        )
         for name in names
     }
 

@@ -59,7 +59,9 @@ def exported(name, path):
     model, x = _on_gpu(*make(), dtype)
     model.eval()
     with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(model, (x,), path, input_names=["x"], output_names=["y"], dynamo=False)
+        torch.onnx.export(
+            model, (x,), path, input_names=["x"], output_names=["y"], opset_version=23, verbose=False
+        )
     wide, wide_x = _on_gpu(model, x, torch.float64)
     return model, x, wide(wide_x)
 

@@ -51,6 +51,7 @@ class Target:
     multiplies_by_lane: bool = False  # a vector can be multiplied by one lane of another
     has_nan_minimum: bool = False  # one instruction gives a minimum or a maximum that propagates NaN
     selects_bytes: bool = True  # LLVM can choose between two vectors of bytes, lane by lane
+    has_tensor_cores: bool = False  # a warp multiplies matrices of 16-bit floats in one instruction
     dot_products: tuple[DotProduct, ...] = (PORTABLE,)  # best first, and the last takes any operands
 
     # Of a variant: the target that it adds a CPU extension to. It holds only the kernels that gain.

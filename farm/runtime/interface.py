@@ -15,7 +15,7 @@ from farm.ir.dim_text import dim_text, parse_dim
 from farm.ir.dims import as_multiple, evaluate, substitute, symbols_of
 from farm.ir.reasons import filled
 from farm.ir.state import State
-from farm.runtime.memory import address, copied, dense
+from farm.runtime.memory import ForeignArray, address, copied, dense
 from farm.runtime.plan import Plan, Signature, Space, Tensor
 
 Sizes = dict[Symbol, int]
@@ -130,7 +130,7 @@ class Interface:
 
     def _checked(self, port: Port, value: object) -> Array:
         try:
-            array = np.asarray(value)
+            array = value if isinstance(value, ForeignArray) else np.asarray(value)
         except (TypeError, ValueError, RuntimeError) as error:
             raise _refusal(port, f"not an array: {error}") from None
         if array.dtype != port.dtype and array.dtype != port.dtype.newbyteorder():

@@ -27,6 +27,15 @@ _DATA_OFFSET = object.__basicsize__  # in NumPy's C interface, `data` follows th
 _pointer_at = ctypes.c_int64.from_address
 
 
+class ForeignArray(np.ndarray):
+    """A view of a tensor whose memory the host cannot read. A run returns the `owner`, and never the view."""
+
+    owner: Any
+
+    def __array_finalize__(self, viewed: Any) -> None:
+        self.owner = getattr(viewed, "owner", None)
+
+
 def aligned(size: int, alignment: int = ALIGNMENT) -> int:
     return -(-size // alignment) * alignment
 

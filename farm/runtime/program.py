@@ -18,7 +18,7 @@ from farm.ir.lazy import cached_property
 from farm.runtime.bundle import Bundle, Code, tensor_bytes, tensor_view
 from farm.runtime.executable import Executable, Workspace
 from farm.runtime.interface import Interface, Port, Sizes, TensorInfo
-from farm.runtime.memory import Recycler, address, aligned, allocate, on_huge_pages
+from farm.runtime.memory import ForeignArray, Recycler, address, aligned, allocate, on_huge_pages
 from farm.runtime.plan import Plan, Space
 from farm.runtime.seeds import RunKeys
 from farm.runtime.targets import TARGETS, VARIANTS, Target, baseline_of, best_target, target_named
@@ -66,10 +66,12 @@ class Program:
         """Compute the outputs, which are the caller's to keep. Several threads may call this at once.
 
         `out` gives arrays to write some of the outputs into. An input that the graph assigns to is updated in
-        place and returned. If it is read-only, it stays as it is, and a new array is returned.
+        place and returned. If it is read-only, it stays as it is, and a new array is returned. On a GPU, the
+        inputs and `out` may also be tensors that are there already.
         """
         if self._bundle.signature.state:
             raise FarmError("the program has state", hint="call program.session(), and run that")
+        inputs, out = self._viewed(inputs, out)
         try:
             given = self._interface.arrays(inputs)
             sizes = self._interface.sizes(given, {})
@@ -88,6 +90,14 @@ class Program:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a bundle that `farm.load` reads."""
         self._bundle.write(path)
+
+    def _viewed(self, inputs: Any, out: Any) -> tuple[Any, Any]:
+        """On a GPU, the tensors that are there already are used where they lie."""
+        if not self._target.is_gpu:
+            return inputs, out
+        from farm.runtime.cuda.arrays import viewed
+
+        return viewed(inputs, "input"), viewed(out, "out")
 
     def _execute(
         self,
@@ -141,7 +151,10 @@ class Program:
         for output, copy in copies.items():
             np.copyto(copy, results[output])
             results[output] = copy
-        named = {port.name: result for port, result in zip(interface.outputs, results, strict=False)}
+        named = {
+            port.name: result.owner if isinstance(result, ForeignArray) else result
+            for port, result in zip(interface.outputs, results, strict=False)
+        }
         return named, results[len(interface.outputs) :]
 
     @cached_property
@@ -171,9 +184,7 @@ class Program:
 
         bundle = self._bundle
         kernels = bundle.code[self._target.name].kernels
-        first = len(self._interface.inputs) + self._is_random + len(self._interface.replaced)
-        resident = range(first, len(bundle.plan.inputs))
-        return GpuExecutable(bundle.plan, kernels, bundle.weights, self._interface.symbols, resident)
+        return GpuExecutable(bundle.plan, kernels, bundle.weights, self._interface.symbols)
 
     @cached_property
     def _executable(self) -> Executable:

@@ -79,6 +79,7 @@ class Session:
         interface = self._interface
         with self._alone():
             now = self._usable()
+            inputs, out = self._program._viewed(inputs, out)
             given = interface.arrays(inputs)
             sizes = interface.sizes(given, now.sizes)
             destinations = {} if out is None else interface.destinations(out, given)

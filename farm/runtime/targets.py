@@ -55,6 +55,8 @@ _cuda = partial(
     features=("ptx78",),
     vector_bytes=16,
     registers=255,
+    has_nan_minimum=True,
+    has_tensor_cores=True,
     selects_bytes=False,  # NVPTX aborts on four of them, if the choice folds to one between 1 and 0
 )
 

@@ -22,13 +22,14 @@ from farm.runtime.targets import TARGETS
 OUT_OF_MEMORY, NO_DEVICE, INVALID_PTX, ILLEGAL_ADDRESS, UNKNOWN = 2, 100, 218, 700, 999
 CONTEXT, MAJOR, MINOR = 0xC0, 75, 76
 ERROR_LOG, ERROR_LOG_SIZE = 5, 6
+MEMORY_TYPE, ORDINAL, DEFAULT_STREAM = 2, 9, 1
 HANDLE = POINTER(c_uint64)
 
 KERNELS = {}  # kernel JSON, by PTX
 SOURCES = {}  # LLVM IR, by PTX that another release built
 calls, broken = Counter(), []
-allocations, streams, modules, functions = {}, {}, {}, {}
-_exported, _handles, _lock, _process = {}, count(1), threading.RLock(), None
+allocations, streams, modules, functions, captures, graphs = {}, {DEFAULT_STREAM: []}, {}, {}, {}, {}
+_exported, _handles, _lock, _process = {}, count(2), threading.RLock(), None
 
 
 class _Thread(threading.local):
@@ -174,24 +175,51 @@ def cuStreamSynchronize(stream):
     return 0
 
 
-def _copy(destination, source, size, stream, sides):
-    assert (_on_device(destination, size), _on_device(source, size)) == sides, "wrong memory"
+@_export(c_uint64, c_uint64, c_size_t, c_uint64)
+def cuMemcpyAsync(destination, source, size, stream):
+    sides = [_on_device(at) for at in (source, destination)]
+    assert any(sides) and sides == [_on_device(at, size) for at in (source, destination)], "wrong memory"
+    assert stream not in captures
+    calls["copy {} to {}".format(*("device" if side else "host" for side in sides))] += 1
     streams[stream].append((lambda: ctypes.memmove(destination, source, size), (destination, source)))
 
 
-@_export(c_uint64, c_uint64, c_size_t, c_uint64)
-def cuMemcpyHtoDAsync(*arguments):
-    _copy(*arguments, (True, False))
+@_export(c_uint, POINTER(c_int), POINTER(POINTER(c_int)), c_uint64, needs_context=False)
+def cuPointerGetAttributes(length, attributes, values, pointer):
+    known = {MEMORY_TYPE: 2, ORDINAL: 0} if _on_device(pointer) else {MEMORY_TYPE: 0, ORDINAL: -2}
+    for n in range(length):
+        values[n][0] = known[attributes[n]]
 
 
-@_export(c_uint64, c_uint64, c_size_t, c_uint64)
-def cuMemcpyDtoHAsync(*arguments):
-    _copy(*arguments, (False, True))
+@_export(c_uint64, c_int)
+def cuStreamBeginCapture(stream, mode):
+    assert stream not in captures
+    captures[stream] = []
 
 
-@_export(c_uint64, c_uint64, c_size_t, c_uint64)
-def cuMemcpyDtoDAsync(*arguments):
-    _copy(*arguments, (True, True))
+@_export(c_uint64, HANDLE)
+def cuStreamEndCapture(stream, graph):
+    _register(graphs, graph, captures.pop(stream))
+
+
+@_export(HANDLE, c_uint64, c_uint64)
+def cuGraphInstantiateWithFlags(executable, graph, flags):
+    _register(graphs, executable, graphs[graph])
+
+
+@_export(c_uint64)
+def cuGraphDestroy(graph):
+    del graphs[graph]
+
+
+@_export(c_uint64)
+def cuGraphExecDestroy(executable):
+    del graphs[executable]
+
+
+@_export(c_uint64, c_uint64)
+def cuGraphLaunch(executable, stream):
+    streams[stream] += graphs[executable]
 
 
 def _stored_kernel(ptx):
@@ -238,7 +266,7 @@ def cuLaunchKernel(function, blocks, rows, layers, threads, height, depth, share
     def work():
         modules[module].launch(name, blocks, threads, values, list(map(Region.of, allocations.values())))
 
-    streams[stream].append((work, [*buffers, status]))
+    captures.get(stream, streams[stream]).append((work, [*buffers, status]))
 
 
 @CFUNCTYPE(c_void_p, c_char_p)

@@ -1,4 +1,5 @@
 // The threads of a GPU block, as fibers on one thread of the CPU. See emulator.py.
+#include <math.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <string.h>
@@ -6,11 +7,11 @@
 
 enum { WARP = 32, MAX_THREADS = 1024, HINTS = 1 << 12, STACK = (256 << 10) + 192 };  // odd, to spread over cache sets
 enum { READ_ONLY, WRITABLE, SHARED };
-enum { DONE, AT_BARRIER, AT_SHUFFLE };
+enum { DONE, AT_BARRIER, AT_SHUFFLE, AT_LOAD, AT_PRODUCT };
 
 typedef struct { uint64_t start, size, kind; } Region;
 typedef void *Jump[5];
-typedef struct { Jump start, resume; int state, line, value, mask, received; } Fiber;
+typedef struct { Jump start, resume; int state, line, value, mask, received; uint32_t *words; } Fiber;
 
 static Fiber fibers[MAX_THREADS];
 static char stacks[MAX_THREADS][STACK], message[256];
@@ -89,6 +90,54 @@ void check_access(int line, uint64_t address, uint64_t size, uint64_t alignment,
     if (writes && regions[n].kind == READ_ONLY) FAIL(line, "the store is to read-only memory");
 }
 
+// `words` has the address of this thread's row, and gets its four words. `mask` says whether to transpose.
+void load_matrices(int line, int transposed, uint32_t *words) {
+    uint64_t address = words[0] | (uint64_t)words[1] << 32;
+    check_access(line, address, 16, 16, 0);
+    fibers[thread].words = words, fibers[thread].mask = transposed;
+    wait_at(AT_LOAD, line);
+}
+
+// `words` has 4 words of the left operand, 2 of the right and 4 sums. Its first four get the new sums.
+void multiply_matrices(int line, int is_half, uint32_t *words) {
+    fibers[thread].words = words, fibers[thread].mask = is_half;
+    wait_at(AT_PRODUCT, line);
+}
+
+static void load_for_warp(Fiber *lanes) {
+    uint16_t rows[WARP][8];
+    for (int n = 0; n < WARP; n++) memcpy(rows[n], (void *)(lanes[n].words[0] | (uint64_t)lanes[n].words[1] << 32), 16);
+    for (int n = 0; n < WARP; n++)
+        for (int word = 0, g = n / 4, t = n % 4 * 2; word < 4; word++) {
+            uint16_t (*m)[8] = rows + 8 * word;
+            lanes[n].words[word] = lanes->mask ? m[t][g] | (uint32_t)m[t + 1][g] << 16 : m[g][t] | (uint32_t)m[g][t + 1] << 16;
+        }
+}
+
+typedef union { uint32_t bits; float value; } Single;
+
+static double widened(uint16_t bits, int is_half) {
+    union { uint16_t bits; _Float16 value; } half = {bits};
+    return is_half ? (float)half.value : (Single){(uint32_t)bits << 16}.value;
+}
+
+static void multiply_for_warp(Fiber *lanes) {
+    double left[16][16], right[8][16];
+    for (int n = 0; n < WARP; n++)
+        for (int word = 0; word < 6; word++)
+            for (int half = 0, g = n / 4, t = n % 4 * 2; half < 2; half++) {
+                double *pair = word < 4 ? &left[g + word % 2 * 8][t + word / 2 * 8] : &right[g][t + (word - 4) * 8];
+                pair[half] = widened(lanes[n].words[word] >> 16 * half, lanes->mask);
+            }
+    for (int n = 0; n < WARP; n++)
+        for (int k = 0; k < 4; k++) {
+            double exact = (Single){lanes[n].words[6 + k]}.value;
+            for (int step = 0; step < 16; step++) exact += left[n / 4 + k / 2 * 8][step] * right[n % 4 * 2 + k % 2][step];
+            Single sum = {.value = exact};
+            lanes[n].words[k] = sum.bits - (isfinite(sum.value) && fabs(sum.value) > fabs(exact));  // tensor cores truncate
+        }
+}
+
 static int in_order(int n, int count) { return reversed ? count - 1 - n : n; }
 
 static void require_together(int first, int count) {
@@ -108,9 +157,11 @@ static void run_warp(int first, int starting) {
         }
         require_together(first, count);
         Fiber *lanes = fibers + first;
-        if (lanes->state != AT_SHUFFLE) return;
+        if (lanes->state < AT_SHUFFLE) return;
         if (count < WARP) FAIL(lanes->line, "the shuffle is not over one whole warp");
-        for (int n = 0; n < WARP; n++) lanes[n].received = lanes[n ^ lanes[n].mask].value;
+        if (lanes->state == AT_LOAD) load_for_warp(lanes);
+        else if (lanes->state == AT_PRODUCT) multiply_for_warp(lanes);
+        else for (int n = 0; n < WARP; n++) lanes[n].received = lanes[n ^ lanes[n].mask].value;
     }
 }
 

@@ -37,6 +37,14 @@ _INTRINSICS = {
     "barrier.cta.sync.aligned.all": "barrier",
     "shfl.sync.bfly.i32": "shuffle",
 }
+_SUMS = ["float"] * 4
+# Those that take and give a record of words: the function, its flag, the operands' types and the results'.
+_MATRIX_INTRINSICS = {
+    "ldmatrix.sync.aligned.m8n8.x4.b16.p3": ("load_matrices", 0, ["ptr"], "i32"),
+    "ldmatrix.sync.aligned.m8n8.x4.trans.b16.p3": ("load_matrices", 1, ["ptr"], "i32"),
+    "mma.m16n8k16.row.col.bf16": ("multiply_matrices", 0, ["i32"] * 6 + _SUMS, "float"),
+    "mma.m16n8k16.row.col.f32.f32": ("multiply_matrices", 1, ["<2 x half>"] * 6 + _SUMS, "float"),
+}
 _SIZES = {
     "i1": 1,
     "i8": 1,
@@ -103,6 +111,19 @@ def _callee(name):
     return _pointer(ctypes.cast(_library()[name], ctypes.c_void_p).value)
 
 
+def _wrapper(name):
+    function, flag, operands, result = _MATRIX_INTRINSICS[name]
+    record, parameters = f"{{{', '.join([result] * 4)}}}", [f"{x} %p{n}" for n, x in enumerate(operands)]
+    lines = [
+        f"define internal {record} @{name}(i32 %line, {', '.join(parameters)}) {{",
+        "%all = alloca [10 x i32]",
+    ]
+    for n, parameter in enumerate(parameters):
+        lines += [f"%at{n} = getelementptr i32, ptr %all, i64 {n}", f"store {parameter}, ptr %at{n}, align 4"]
+    lines.append(f"call void {_callee(function)}(i32 %line, i32 {flag}, ptr %all)")
+    return "\n".join([*lines, f"%result = load {record}, ptr %all", f"ret {record} %result", "}"])
+
+
 def _size_of(type_text):
     words = re.findall(r"\w+", type_text)
     return math.prod(map(int, words[:-1:2])) * _SIZES[words[-1]]
@@ -133,6 +154,7 @@ class Module:
             if "ptx_kernel" in head
         }
         lines = [self._for_host(line, number) for number, line in enumerate(self._lines, 1)]
+        lines += (_wrapper(name) for name in _MATRIX_INTRINSICS if name in ir)
         host = target_named("host")
         code = emit_object("\n".join([*lines, *map(self._launcher, self._types)]), host)
         assert not undefined_symbols(code), f"the emulator lacks {undefined_symbols(code)}"
@@ -143,7 +165,8 @@ class Module:
         def symbol(match):
             name = match[1]
             if name.startswith("llvm.nvvm."):
-                return _callee(_INTRINSICS[name.removeprefix("llvm.nvvm.")])
+                name = name.removeprefix("llvm.nvvm.")
+                return f"@{name}" if name in _MATRIX_INTRINSICS else _callee(_INTRINSICS[name])
             return _pointer(self._shared[name].ctypes.data) if name in self._shared else match[0]
 
         if line.startswith("@"):

@@ -16,7 +16,7 @@ from tests.random_graphs import symbol_values
 GPUS = [target for target in TARGETS.values() if target.is_gpu]
 KINDS = (
     *("elementwise", "vectorised", "ordered", "thread reduction", "warp reduction", "block reduction"),
-    *("column reduction", "fused rows", "transpose", "product"),
+    *("column reduction", "fused rows", "transpose", "product", "tensor product"),
 )
 
 

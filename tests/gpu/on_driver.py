@@ -17,6 +17,7 @@ from farm.ir import DType, Graph, TensorType, document, parameter
 from farm.runtime.call import call_kernel
 from farm.runtime.cuda import workspace
 from farm.runtime.cuda.device import _FAULTS_OF_CODE, device
+from farm.runtime.cuda.memory import Block
 from farm.runtime.profile import TimedProgram
 from farm.runtime.targets import TARGETS, target_named
 from farm.workers.verify.verifier import verify
@@ -46,8 +47,27 @@ def nothing_leaks_or_breaks_a_rule():
     driver.calls.clear()
     yield
     gc.collect()
-    assert not (driver.broken or driver.allocations or driver.streams or driver.modules)
+    assert not (driver.broken or driver.allocations or driver.graphs or driver.modules)
+    assert driver.streams == {driver.DEFAULT_STREAM: []}
     assert driver.thread.contexts == 0
+
+
+def copies():
+    return {name.removeprefix("copy "): n for name, n in driver.calls.items() if name.startswith("copy ")}
+
+
+class OnDevice:
+    """Another library's tensor."""
+
+    def __init__(self, array, offset=0, **described):
+        with device().current():
+            self._block = Block(array.nbytes + offset)
+        memory = driver.allocations[self._block.address][offset : offset + array.nbytes]
+        self.array = memory.view(array.dtype).reshape(array.shape)  # only the stand-in allows this
+        self.array[...] = array
+        data = (self._block.address + offset if array.size else 0, False)
+        fields = {"shape": array.shape, "typestr": array.dtype.str, "data": data, "version": 3}
+        self.__cuda_array_interface__ = fields | described
 
 
 def test_random_ops_give_the_numbers_of_a_cpu():
@@ -81,18 +101,78 @@ def test_a_repeated_run_only_copies_launches_and_waits_once():
     driver.calls.clear()
     program.run({"x": normal(3, 24)})
     assert driver.calls.pop("cuLaunchKernel") >= 2
-    once = dict.fromkeys(
-        ["cuCtxPushCurrent", "cuMemcpyHtoDAsync", "cuStreamSynchronize", "cuCtxPopCurrent"], 1
-    )
-    assert driver.calls == once | {"cuMemcpyDtoHAsync": 3}  # two outputs, and the statuses
+    assert copies() == {"host to device": 1, "device to host": 3}  # two outputs, and the statuses
+    once = dict.fromkeys(["cuCtxPushCurrent", "cuStreamSynchronize", "cuCtxPopCurrent"], 1)
+    ignored = ("cuMemcpy", "copy", "cuPointer")
+    assert {name: n for name, n in driver.calls.items() if not name.startswith(ignored)} == once
     del program
     assert not driver.allocations  # with no help from the cycle collector
+
+
+def test_launches_that_come_again_become_a_graph_that_outlasts_other_sizes():
+    text = """g (float[n, 9] x) => (float[n, 9] y) {
+        a = MatMul(x, w)  b = MatMul(a, w)  c = MatMul(b, w)  d = MatMul(c, w)  y = MatMul(d, w)
+    }"""
+    program = compare(
+        model(text, w=normal(9, 9) / 3), *({"x": normal(n, 9) + k} for k, n in enumerate([5, 5, 3, 5, 3, 5]))
+    )
+    assert (driver.calls["cuGraphInstantiateWithFlags"], driver.calls["cuGraphLaunch"]) == (1, 2)
+    moved = [OnDevice(normal(5, 9) + k) for k in range(2)]
+    for x in moved:
+        driver.calls.clear()
+        found = program.run({"x": x})["y"]
+        assert (driver.calls["cuGraphLaunch"], driver.calls["cuLaunchKernel"]) == (1, 2)
+        np.testing.assert_array_equal(found, program.run({"x": x.array.copy()})["y"])
+
+
+@pytest.mark.parametrize(("rows", "offset"), [(3, 0), (3, 4), (0, 0)])
+def test_tensors_on_the_gpu_stay_there(rows, offset):
+    given = normal(rows, 24)
+    program = farm.compile(LAYER, target=SM80.name)
+    expected = farm.compile(LAYER).run({"x": given})
+    out = {name: OnDevice(np.zeros_like(x), offset) for name, x in expected.items()}
+    program.run({"x": given})
+    driver.calls.clear()
+    assert program.run({"x": OnDevice(given, offset)}, out) == out
+    assert copies() == {"device to host": 1} | ({"device to device": 3} if offset else {})  # the statuses
+    for name, x in expected.items():
+        np.testing.assert_allclose(out[name].array, x, atol=1e-4)
+
+
+def test_a_tensor_on_the_gpu_may_be_bfloat16_or_be_assigned_to():
+    x, t, fake = (tensor(name, dtype="bfloat16") for name in ("x", "t", "fake"))
+    steps = op("Mul", [x, x], t), op("Assign", [x, t], fake, fake_output=True)
+    program = farm.compile(kernel(*steps, inputs=[x], outputs=[fake]), target=SM80.name)
+    given, copy = (OnDevice(X.astype(DType.BFLOAT16.numpy), typestr="<V2") for _ in range(2))
+    assert program.run({"x": given})["x"] is given
+    assert program.run({"x": given}, {"x": copy})["x"] is copy
+    given.__cuda_array_interface__["data"] = given.array.ctypes.data, True  # read-only
+    np.testing.assert_array_equal(program.run({"x": given})["x"], given.array * given.array)
+    np.testing.assert_array_equal(given.array, (X**4).astype(given.array.dtype))
+    np.testing.assert_array_equal(copy.array, given.array)
+
+
+@pytest.mark.parametrize(
+    ("described", "message"),
+    [
+        ({"strides": (4, 8)}, "must be contiguous"),
+        ({"data": (X.ctypes.data, False)}, "not on the Stand-in that runs"),
+        ({"typestr": "<i4"}, "expected dtype float32, but got int32"),
+        ({"shape": (3, 2)}, r"expected shape \[2, 3\]"),
+    ],
+)
+def test_an_unfit_tensor_on_the_gpu_is_named(described, message):
+    program = farm.compile(NEGATE, target=SM80.name)
+    with pytest.raises(farm.FarmError, match=f'input "x": .*{message}'):
+        program.run({"x": OnDevice(X, **described)})
+    with pytest.raises(farm.FarmError, match=f'out "y": .*{message}'):
+        program.run({"x": X}, {"y": OnDevice(X, **described)})
 
 
 def test_what_is_kept_for_each_shape_is_bounded(monkeypatch):
     monkeypatch.setattr(workspace, "_KEPT", 0)
     [(kept, _)] = compare(LAYER, *({"x": normal(n, 24)} for n in range(30, 0, -1)))._idle
-    assert len(kept._layouts) < 10 and len(kept._prepared) < 10
+    assert len(kept._sizes) < 10 and len(kept._prepared) < 10
 
 
 def test_a_loop_gathers_rows_at_odd_offsets_and_grows_its_state():
@@ -172,11 +252,7 @@ def test_a_cache_stays_on_the_device():
     oracle.check(session, 3, 1)
     driver.calls.clear()
     oracle.check(session, 2)
-    copies = {name: count for name, count in driver.calls.items() if name.startswith("cuMemcpy")}
-    assert copies == {
-        "cuMemcpyHtoDAsync": 2,
-        "cuMemcpyDtoHAsync": 2,
-    }  # the inputs; the output and the statuses
+    assert copies() == {"host to device": 2, "device to host": 2}  # the inputs; the output and the statuses
 
 
 def test_a_forked_child_is_refused():

@@ -28,9 +28,9 @@ def test_both_forms_equal_the_formula(seed, dynamic):
     assert_assembles(emulated, GPUS[-1])
 
 
-@pytest.mark.parametrize(("size", "is_shared"), [(16, True), (200, False)])
+@pytest.mark.parametrize(("size", "is_shared"), [(16, True), (6000, False)])
 def test_temporaries_too_large_for_shared_memory_are_global(size, is_shared):
-    op, shapes = ops.Attention(0.02), [(1, 2, 40, size), *[(1, 2, 80, size)] * 2]
+    op, shapes = ops.Attention(0.001), [(1, 2, 4, size), *[(1, 2, 80, size)] * 2]
     inputs = tuple(tensor(*shape) for shape in shapes)
     emulated = Emulated(Graph(inputs, (ops.attend(op, *inputs),)))
     assert [x.is_shared for x in sweeps(emulated)] == [is_shared]

@@ -45,7 +45,7 @@ before = driver.calls.copy()
 with replaying(program) as (stream, replay):
     replay()
     assert len(driver.streams[stream]) == before["cuLaunchKernel"] >= 2
-assert not driver.broken and not any("Memcpy" in name for name in driver.calls - before)"""
+assert not driver.broken and "cuMemcpyAsync" not in driver.calls - before"""
     assert python("-c", script).stderr == ""
 
 

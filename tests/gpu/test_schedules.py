@@ -75,14 +75,17 @@ CASES = [
     ("fused rows", ops.LayerNorm((1,), 1e-5), [(65, 1028), (1028,), (1028,)], "float16"),
     ("transpose", ops.Transpose((0, 2, 1)), [(3, 45, 70)]),
     ("transpose", lambda x, y: ops.transpose(x, (1, 0)) + y, [(33, 67), (67, 33)], "float16"),
-    ("product", dense, [(37, 45), (45, 35), (35,)]),
-    ("product", dense, [(3, 1, 19, 17), (2, 17, 33), (33,)], "float16"),
-    ("product", dense, [(32, 67, 5), (32, 5, 69), (69,)]),
-    ("product", dense, [(32, 131, 9), (9, 133), (133,)]),
-    ("product", dense, [(128, 67, 9), (128, 9, 69), (69,)]),
-    ("product", convolution(1), [(2, 9, 11, 5), (19, 3, 2, 5), (19,)]),
-    ("product", convolution(2, groups=2), [(1, 13, 7, 6), (18, 3, 2, 3), (18,)]),
-    ("product", attention, [(3, 37, 24)] * 3),
+    ("product", dense, [(37, 45), (45, 35), (35,)], "float64"),
+    ("product", dense, [(32, 131, 9), (9, 133), (133,)], "int32"),
+    ("tensor product", dense, [(40, 264), (264, 48), (48,)], "bfloat16"),
+    ("tensor product", dense, [(37, 45), (45, 35), (35,)]),
+    ("tensor product", dense, [(3, 1, 19, 17), (2, 17, 33), (33,)], "float16"),
+    ("tensor product", dense, [(32, 67, 5), (32, 5, 69), (69,)]),
+    ("tensor product", dense, [(32, 131, 9), (9, 133), (133,)]),
+    ("tensor product", dense, [(128, 67, 9), (128, 9, 69), (69,)]),
+    ("tensor product", convolution(1), [(2, 9, 11, 5), (19, 3, 2, 5), (19,)]),
+    ("tensor product", convolution(2, groups=2), [(1, 13, 7, 6), (18, 3, 2, 3), (18,)]),
+    ("tensor product", attention, [(3, 37, 24)] * 3),
 ]
 
 
@@ -101,7 +104,7 @@ def test_a_schedule_assembles_and_gives_the_reference_results(n):
 
 
 @pytest.mark.parametrize(
-    "kind", ["block reduction", "column reduction", "fused rows", "transpose", "product"]
+    "kind", ["block reduction", "column reduction", "fused rows", "transpose", "product", "tensor product"]
 )
 def test_a_schedule_without_its_barriers_is_caught(kind, monkeypatch):
     _, formula, shapes, *dtype = [case for case in CASES if case[0] == kind][-1]

@@ -163,6 +163,7 @@ class Loop:
     counter: Value
     # The body replaces these with the next iteration's; after the loop they hold the results.
     carried: list[Value]
+    metadata: str = ""  # for the branch that repeats it
 
 
 class Function:
@@ -349,7 +350,7 @@ class Function:
             f"{loop.counter.text} = {joins(self.constant(0, DType.INT64), following)}",
             *(f"{phi.text} = {joins(*pair)}" for phi, pair in zip(phis, pairs, strict=True)),
             *body.lines,
-            f"br {again}, label %{head}, label %{done}",
+            f"br {again}, label %{head}, label %{done}{loop.metadata}",
             f"{done}:",
         ]
         if entered:

@@ -8,7 +8,7 @@ from __future__ import annotations
 from farm.compiler.codegen.llvm import emit_assembly
 from farm.compiler.gpu.description import describe_launch
 from farm.compiler.gpu.module import emit_module
-from farm.compiler.gpu.schedule import THREADS, can_join, choose_schedules
+from farm.compiler.gpu.schedule import can_join, choose_schedules, threads_of
 from farm.compiler.loops.groups import make_groups
 from farm.compiler.loops.pipeline import arguments, make_stages, open_sizes
 from farm.ir import document
@@ -21,7 +21,7 @@ class Scheduled:
     def __init__(self, kernel: bytes, target: Target) -> None:
         self._target = target
         self._graph, self._symbols = document.decode(kernel)
-        groups = make_groups(make_stages(self._graph, target, in_panels=False), can_join)
+        groups = make_groups(make_stages(self._graph, target), can_join)
         self.schedules = list(choose_schedules(groups))
 
     def module(self) -> tuple[Header, str]:
@@ -42,6 +42,6 @@ def llvm_ir(kernel: bytes, target: Target, schedule: str) -> str:
 def describe(kernel: bytes, target: Target, schedule: str) -> str:
     lines = []
     for n, launch in enumerate(Scheduled(kernel, target).schedules):
-        lines.append(f"launch {n + 1}, in blocks of {THREADS} threads")
+        lines.append(f"launch {n + 1}, in blocks of {threads_of(launch)} threads")
         lines += (f"  {kind:<18}{details}" for kind, details in describe_launch(launch))
     return "\n".join(lines)

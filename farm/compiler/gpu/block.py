@@ -9,7 +9,7 @@ from farm.compiler.codegen.arithmetic import Arithmetic
 from farm.compiler.codegen.builder import Value
 from farm.compiler.codegen.evaluator import Evaluator, Point
 from farm.compiler.gpu.memory import DeviceMemory
-from farm.compiler.gpu.schedule import THREADS, WARP
+from farm.compiler.gpu.schedule import WARP
 from farm.compiler.loops.lower import unravel
 from farm.compiler.loops.stage import Stage
 from farm.compiler.loops.terms import Buffer, unproved
@@ -18,6 +18,8 @@ from farm.ir.dims import bounds, minimum, product
 from farm.runtime.abi import Status
 from farm.runtime.cuda.abi import ALIGNMENT
 
+# If ptxas unrolls a loop that fetches ahead, it waits for the next tile before it multiplies this one.
+ROLLED, METADATA = ", !llvm.loop !0", '!0 = distinct !{!0, !{!"llvm.loop.unroll.disable"}}'
 _WORD = DType.UINT32
 _MAX_WORDS = 8  # that a thread hands to the others at once
 
@@ -28,12 +30,13 @@ class Block:
     Every thread must reach each barrier and shuffle, so none returns early: a spare thread stores nothing.
     """
 
-    def __init__(self, name: str, memory: DeviceMemory, arithmetic: Arithmetic) -> None:
+    def __init__(self, name: str, threads: int, memory: DeviceMemory, arithmetic: Arithmetic) -> None:
+        self.threads = threads
         self.memory, self.arithmetic, self._f = memory, arithmetic, memory.function
-        self.thread = memory.bind(self._register("tid"), THREADS - 1)
-        self._name, self._bytes = f"@{name}_shared", 0
+        self.thread = memory.bind(self._register("tid"), threads - 1)
+        self._name, self._bytes, self._most = f"@{name}_shared", 0, 0
         self._shared: list[Buffer] = []
-        self.exchange = Buffer("exchange", _WORD, _MAX_WORDS * THREADS)
+        self.exchange = Buffer("exchange", _WORD, _MAX_WORDS * threads)
 
     def _register(self, name: str) -> Value:
         return self._f.call(f"llvm.nvvm.read.ptx.sreg.{name}.x", _WORD, 1).convert("zext", DType.INT64)
@@ -65,9 +68,14 @@ class Block:
         self.memory.bases[buffer] = self._f.here(None, text), first
         self._shared.append(buffer)
         self._bytes += copies * each
+        self._most = max(self._most, self._bytes)
+
+    def reuse_shared(self) -> None:
+        """Let later buffers lie over the earlier ones. A barrier must come between their uses."""
+        self._bytes = 0
 
     def declarations(self) -> list[str]:
-        text = f"{self._name} = internal addrspace(3) global [{self._bytes} x i8] undef, align {ALIGNMENT}"
+        text = f"{self._name} = internal addrspace(3) global [{self._most} x i8] undef, align {ALIGNMENT}"
         return [text] if self._shared else []
 
     def barrier(self) -> None:
@@ -79,7 +87,7 @@ class Block:
             self.share(self.exchange, self.exchange.size)
 
     def fold(self, x: Value, apart: int, count: int, combine: Callable[[Value, Value], Value]) -> Value:
-        """Reduce `x` over each `count` threads whose numbers are `apart` apart. The first gets the result."""
+        """Reduce `x` over each `count` threads whose numbers are `apart` apart. Each gets the result."""
         distance = apart
         while distance < min(apart * count, WARP):
             x = combine(x, _from_words([self._shuffled(word, distance) for word in _words(x)], x))
@@ -87,7 +95,7 @@ class Block:
         if distance == apart * count:
             return x
         memory, exchange = self.memory, self.exchange
-        places = [n * THREADS for n in range(len(_words(x)))]
+        places = [n * self.threads for n in range(len(_words(x)))]
         for place, word in zip(places, _words(x), strict=True):
             memory.store(exchange, place + self.thread, word, ())
         self.barrier()

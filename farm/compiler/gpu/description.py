@@ -4,7 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from farm.compiler.gpu.schedule import SIDE, WARP, Product, Rows, Schedule, Swept, Transposition, Walk
+from farm.compiler.gpu.schedule import (
+    SIDE,
+    WARP,
+    Product,
+    Rows,
+    Schedule,
+    Swept,
+    TensorAttention,
+    TensorProduct,
+    Transposition,
+    Walk,
+)
 
 
 def describe_launch(schedule: Schedule) -> Iterator[tuple[str, str]]:
@@ -25,6 +36,12 @@ def describe_launch(schedule: Schedule) -> Iterator[tuple[str, str]]:
                 "product",
                 f"tiles of {SIDE * side}x{SIDE * side}x{schedule.depth}, {side}x{side} in a thread",
             )
+        case TensorProduct(tiling=tiling):
+            warps = "x".join(map(str, tiling.warps))
+            tiles = f"{tiling.rows}x{tiling.columns}x{tiling.depth}"
+            yield "tensor product", f"{schedule.dtype.value} in tiles of {tiles}, among {warps} warps"
+        case TensorAttention():
+            yield "tensor attention", f"{schedule.dtype.value} in tiles of {schedule.keys} keys"
         case Walk():
             written = ", ".join(dict.fromkeys(store.buffer.name for store in schedule.stage.stores))
             lanes = f", {schedule.lanes} lanes along {schedule.vector}" * (schedule.lanes > 1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import reduce
 
 from farm.compiler.codegen.builder import Value, type_text
 from farm.compiler.codegen.conversions import stored_type
@@ -32,15 +33,15 @@ class DeviceMemory(Memory):
         f, element = self.function, stored_type(buffer.dtype)
         base, first = self.bases[buffer]
 
-        def address(index: Value) -> Value:
-            return f.pure(None, 1, f"getelementptr {type_text(element)}, {base}, {index}", base, index)
+        def address(pointer: Value, index: Value) -> Value:
+            return f.pure(None, 1, f"getelementptr {type_text(element)}, {pointer}, {index}", pointer, index)
 
         match self._linear(offset - first):
             case (start, step, lanes) if lanes == 1 or (step == 1 and whole):
                 alignment = math.gcd(lanes, *terms_of(start).values()) * element.size
-                return [(address(self.index(start)), min(alignment, ALIGNMENT), lanes)]
+                return [(reduce(address, self._parts(start), base), min(alignment, ALIGNMENT), lanes)]
         indices = self.index(offset - first)
-        return [(address(indices.shuffle([n])), element.size, 1) for n in range(indices.lanes)]
+        return [(address(base, indices.shuffle([n])), element.size, 1) for n in range(indices.lanes)]
 
     def load(
         self, buffer: Buffer, offset: Dim, guard: Guard, tail: Guard, fill: Value | None = None

@@ -8,9 +8,21 @@ from farm.compiler.codegen.arithmetic import Arithmetic
 from farm.compiler.codegen.builder import Function, Value
 from farm.compiler.codegen.scratch import Layout
 from farm.compiler.gpu import library
-from farm.compiler.gpu.block import Block
+from farm.compiler.gpu.attention import Attender
+from farm.compiler.gpu.block import METADATA, Block
 from farm.compiler.gpu.memory import ZEROS, DeviceMemory
-from farm.compiler.gpu.schedule import THREADS, Product, Rows, Schedule, Swept, Transposition, Walk
+from farm.compiler.gpu.products import TensorMultiplier
+from farm.compiler.gpu.schedule import (
+    Product,
+    Rows,
+    Schedule,
+    Swept,
+    TensorAttention,
+    TensorProduct,
+    Transposition,
+    Walk,
+    threads_of,
+)
 from farm.compiler.gpu.tiles import Multiplier, Transposer
 from farm.compiler.gpu.walks import emit_rows, emit_swept, emit_walk
 from farm.compiler.loops.terms import Buffer, Guard, extent
@@ -20,8 +32,6 @@ from farm.ir.dim_text import dim_text
 from farm.ir.dims import product
 from farm.ir.target import Target
 from farm.runtime.cuda import abi
-
-_ATTRIBUTES = f'attributes #0 = {{ nounwind convergent "nvvm.maxntid"="{THREADS}" }}'
 
 
 def emit_module(
@@ -36,10 +46,14 @@ def emit_module(
         raise FarmError(problem, hint="split the kernel")
     scratch = Layout({x: n for each in schedules for x, n in _buffers(each).items() if x.argument is None})
     called: set[str] = set()
-    entries, texts = [], [ZEROS]
+    entries, texts = [], [ZEROS, METADATA]
     for n, schedule in enumerate(schedules):
         name = f"farm_stage{n}"
-        f = Function(f"ptx_kernel void @{name}({', '.join(parameters)}) #0", target)
+        threads = threads_of(schedule)
+        attributes = f'nounwind convergent "nvvm.maxntid"="{threads}"'
+        if isinstance(schedule, TensorProduct):
+            attributes += f' "nvvm.minctasm"="{schedule.tiling.resident}"'
+        f = Function(f"ptx_kernel void @{name}({', '.join(parameters)}) {attributes}", target)
         memory = DeviceMemory(f)
         memory.values.update({symbol: f.named(f"%s{k}", DType.INT64) for k, symbol in enumerate(symbols)})
         for buffer in _buffers(schedule):
@@ -53,11 +67,11 @@ def emit_module(
             called.add(wanted)
             return f.named(f"@farm_{wanted}", None)
 
-        block = Block(name, memory, Arithmetic(function))
-        entries.append(abi.Entry(name, dim_text(_emit(schedule, block)), THREADS))
+        block = Block(name, threads, memory, Arithmetic(function))
+        entries.append(abi.Entry(name, dim_text(_emit(schedule, block)), threads))
         texts += [*block.declarations(), f.finish(None)]
     header = abi.Header(1, tuple(entries), dim_text(scratch.bytes), tuple(map(dim_text, sizes)))
-    return header, "\n".join([*texts, *library.definitions(called, target), _ATTRIBUTES])
+    return header, "\n".join([*texts, *library.definitions(called, target)])
 
 
 def _buffers(schedule: Schedule) -> dict[Buffer, Dim]:
@@ -83,3 +97,7 @@ def _emit(schedule: Schedule, block: Block) -> Dim:
             return Transposer(schedule, block).emit()
         case Product():
             return Multiplier(schedule, block).emit()
+        case TensorProduct():
+            return TensorMultiplier(schedule, block).emit()
+        case TensorAttention():
+            return Attender(schedule, block).emit()

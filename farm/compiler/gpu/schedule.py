@@ -5,9 +5,11 @@ Some stages and their schedules are:
     x[4, 32] + b[32]             Walk            each thread computes 4 neighbouring elements
     row sums of x[64, 256]       Walk            a warp shares each sum, with 4 lanes in each thread
     Softmax of x[64, 256]        Rows            a warp takes a row through three walks
-    attention                    Swept           a block takes some queries through the keys
+    attention of a prompt        TensorAttention a warp takes 16 queries through the keys, on tensor cores
+    attention of one query       Swept           a block takes the query through some of the keys
     a transpose                  Transposition   a block moves a 32x32 square through shared memory
-    [1024, 512] @ [512, 1024]    Product         a block computes 64x64 results, and a thread 4x4
+    [1024, 512] @ [512, 1024]    TensorProduct   a block computes 64x64 results, on tensor cores
+    the same in float64          Product         a block computes 64x64 results, and a thread 4x4
 """
 
 from __future__ import annotations
@@ -17,15 +19,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from farm.compiler.gpu.tensor_cores import Tiling, attention_keys, choose_tiling, operand_type
 from farm.compiler.loops.groups import Group
 from farm.compiler.loops.reuse import transposed_axis
 from farm.compiler.loops.stage import Stage, Sweep
 from farm.compiler.loops.strides import slope
-from farm.compiler.loops.terms import Axis, Buffer, Load, extent, subterms
-from farm.ir import Dim, Symbol
+from farm.compiler.loops.terms import Attend, Axis, Buffer, Load, extent, subterms
+from farm.ir import Dim, DType, Symbol
 from farm.ir.dims import bounds, exact_quotient, typical
 
 THREADS, WARP = 256, 32  # in a block, and in a warp
+ATTENTION_THREADS = 128
 SIDE = 16  # of a block, where its threads stand in a square
 ACCESS_BYTES = 16  # the most that one instruction loads
 ENOUGH_BLOCKS = 128  # about one for each multiprocessor
@@ -92,7 +96,40 @@ class Product:
     depth: int
 
 
-Schedule: TypeAlias = Walk | Rows | Swept | Transposition | Product
+@dataclass(frozen=True)
+class TensorProduct:
+    """A MatMul on tensor cores, whose operands are of `dtype`."""
+
+    stage: Stage
+    rows: tuple[Symbol, ...]
+    columns: tuple[Symbol, ...]
+    dtype: DType
+    tiling: Tiling
+
+
+@dataclass(frozen=True)
+class TensorAttention:
+    """Attention on tensor cores, over so many `keys` at a time."""
+
+    stage: Stage
+    term: Attend
+    dtype: DType
+    keys: int
+
+
+Schedule: TypeAlias = Walk | Rows | Swept | Transposition | Product | TensorProduct | TensorAttention
+
+
+def threads_of(schedule: Schedule) -> int:
+    """In each of its blocks."""
+    if isinstance(schedule, TensorProduct):
+        return WARP * math.prod(schedule.tiling.warps)
+    return ATTENTION_THREADS if isinstance(schedule, TensorAttention) else THREADS
+
+
+def is_light(stage: Stage) -> bool:
+    """Whether a thread may hold many copies of its epilogue."""
+    return len(set(stage.terms).difference(subterms(stage.reduces))) <= LIGHT_TERMS
 
 
 def can_join(stage: Stage) -> bool:
@@ -102,7 +139,12 @@ def can_join(stage: Stage) -> bool:
 
 def choose_schedules(groups: Sequence[Group]) -> Iterator[Schedule]:
     for group in groups:
-        if sweep := group.sweep:
+        if isinstance(term := group.stages[0].stores[0].value, Attend):
+            dtype, (stage,) = operand_type(term.args[:3]), group.stages
+            yield TensorAttention(
+                stage, term, dtype, attention_keys(dtype, _size(term.binds[1:]), _size(stage.axes[1:]))
+            )
+        elif sweep := group.sweep:
             size = sum(bounds(x.size)[1] * x.dtype.size + ACCESS_BYTES for x in sweep.private)
             yield Swept(sweep, tuple(_walk(x, None, THREADS) for x in group.stages), size <= SWEEP_BYTES)
         elif rows := _rows(group):
@@ -173,28 +215,37 @@ def _walk(stage: Stage, row: Symbol | None, team: int) -> Walk:
     return Walk(stage, vector, lanes, 1 if stage.ordered else max(split, 1))
 
 
-def _tiled(stage: Stage) -> Product | Transposition | None:
+def _tiled(stage: Stage) -> TensorProduct | Product | Transposition | None:
     if (vector := stage.vector) is None or len(stage.tileable) < len(stage.axes):
         return None
     products = (_product(stage, along) for along in (vector, *reversed(stage.axes)))
     return next(filter(None, products), None) or _transposition(stage, vector)
 
 
-def _product(stage: Stage, vector: Symbol) -> Product | None:
+def _product(stage: Stage, vector: Symbol) -> TensorProduct | Product | None:
     reuse = stage.contraction_along(vector)
     if reuse is None or stage.dots or min(_size(reuse.rows), _size(reuse.columns)) < MIN_SIDE:
         return None
-    epilogue = set(stage.terms).difference(subterms(stage.reduces))
-    is_light = len(epilogue) <= LIGHT_TERMS and stage.reduces[0].dtype.size <= 4
-    sizes = _size(reuse.rows), _size(reuse.columns)
+    rows, columns = reuse.rows, tuple(sorted(reuse.columns, key=lambda along: along == vector))
+    if stage.reduces[0].dtype is DType.FLOAT32:
+        return _tensor_product(stage, rows, columns)
+    sizes = _size(rows), _size(columns)
 
     def fills_the_gpu(side: int) -> bool:
         tiles = math.prod(-(-size // (SIDE * side)) for size in sizes)
         return min(sizes) > SIDE * side // 2 and tiles * _size(stage.axes) >= ENOUGH_BLOCKS * math.prod(sizes)
 
-    side = next(filter(fills_the_gpu, (8, 4) if is_light else (4,)), 2)
-    columns = tuple(sorted(reuse.columns, key=lambda along: along == vector))
-    return Product(stage, reuse.rows, columns, side, 8 if side == 8 else 16)
+    side = next(filter(fills_the_gpu, (4,)), 2)
+    return Product(stage, rows, columns, side, 16)
+
+
+def _tensor_product(stage: Stage, rows: tuple[Symbol, ...], columns: tuple[Symbol, ...]) -> TensorProduct:
+    if slope(stage.stores[0].offset, rows[-1]) == 1:  # the epilogue's vectors lie along the columns
+        rows, columns = columns, rows
+    (total,) = stage.reduces
+    dtype, sizes = operand_type(total.args[0].args), (_size(rows), _size(columns))
+    tiling = choose_tiling(dtype, _size(stage.axes) // math.prod(sizes), *sizes, _size(total.binds))
+    return TensorProduct(stage, rows, columns, dtype, tiling)
 
 
 def _transposition(stage: Stage, vector: Symbol) -> Transposition | None:

@@ -30,24 +30,25 @@ def _counts(axes: Iterable[Symbol]) -> dict[Symbol, Dim]:
     return {along: extent(along) for along in axes}
 
 
-class _Tiles(BlockEvaluator):
-    """A block has a square of rows and columns, at one point of the other axes."""
+class Tiles(BlockEvaluator):
+    """A block has a tile of rows and columns, at one point of the other axes."""
 
     def __init__(
-        self, stage: Stage, block: Block, rows: Iterable[Symbol], columns: Iterable[Symbol], side: int
+        self, stage: Stage, block: Block, rows: Iterable[Symbol], columns: Iterable[Symbol], *sizes: int
     ) -> None:
         super().__init__(stage, block)
         self._sides = _counts(rows), _counts(columns)
         others = _counts(along for along in stage.axes if not any(along in axes for axes in self._sides))
-        grid = [product(others.values()), *(ceil_divide(product(x.values()), side) for x in self._sides)]
+        counts = (ceil_divide(product(x.values()), n) for x, n in zip(self._sides, sizes, strict=True))
+        grid = [product(others.values()), *counts]
         self.blocks = product(grid)
         outer, *cells = map(block.named, unravel(block.number(self.blocks), grid), grid)
         self._outer = block.place(outer, others, is_inside=True)
-        self._corner = [cell * side for cell in cells]
+        self._corner = [cell * size for cell, size in zip(cells, sizes, strict=True)]
         self._places: dict[tuple[int, Dim], Point] = {}
 
     def _along(self, side: int, distance: Dim) -> Point:
-        """A row of the square if `side` is 0, and a column if it is 1."""
+        """A row of the tile if `side` is 0, and a column if it is 1."""
         if (side, distance) not in self._places:
             place = self._block.place(self._corner[side] + distance, self._sides[side])
             self._places[side, distance] = self._outer | place
@@ -64,9 +65,9 @@ class _Tiles(BlockEvaluator):
         return self._arithmetic.widen(self._memory.load(tile, offset, (), ()), tile.dtype)
 
 
-class Transposer(_Tiles):
+class Transposer(Tiles):
     def __init__(self, schedule: Transposition, block: Block) -> None:
-        super().__init__(schedule.stage, block, [schedule.across], [schedule.vector], WARP)
+        super().__init__(schedule.stage, block, [schedule.across], [schedule.vector], WARP, WARP)
         self._loads = schedule.loads
 
     def emit(self) -> Dim:
@@ -89,11 +90,11 @@ class Transposer(_Tiles):
         return self.blocks
 
 
-class Multiplier(_Tiles):
+class Multiplier(Tiles):
     """Emits a `Product`. A thread's columns are `SIDE` apart, so that a warp's stores are coalesced."""
 
     def __init__(self, schedule: Product, block: Block) -> None:
-        super().__init__(schedule.stage, block, schedule.rows, schedule.columns, SIDE * schedule.side)
+        super().__init__(schedule.stage, block, schedule.rows, schedule.columns, *[SIDE * schedule.side] * 2)
         self._side, self._depth, self._lanes = schedule.side, schedule.depth, min(schedule.side, 4)
         self._pitch = SIDE * self._side + self._lanes
         (self._sum,) = schedule.stage.reduces

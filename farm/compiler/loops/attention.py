@@ -18,6 +18,8 @@ or a value is broadcast, and the softmax needs no sum across lanes.
 
 *Few queries*, as in a step: a task takes one query in each of the heads that share their keys, and one part
 of those keys. The head's elements lie in the lanes. A second sweep combines the parts.
+
+On tensor cores the softmax must stay in registers, so there many queries are one `Attend` term instead.
 """
 
 from __future__ import annotations
@@ -33,6 +35,7 @@ from farm import ops
 from farm.compiler.loops.lower import Index, Lowering, broadcast_index, ravel, reshaped
 from farm.compiler.loops.stage import Blocks, Stage, Sweep
 from farm.compiler.loops.terms import (
+    Attend,
     Buffer,
     Decay,
     Guard,
@@ -51,6 +54,7 @@ from farm.compiler.loops.terms import (
 )
 from farm.ir import Dim, DType, Graph, Node, Op, Symbol
 from farm.ir.dims import at_most, bounds, ceil_divide, less, maximum, minimum, product, substitute
+from farm.ir.target import Target
 
 FEW_QUERIES = 8
 # Queries in a task, the best first. The last block is padded, so a dynamic length takes a small one.
@@ -59,6 +63,7 @@ HEIGHTS, DYNAMIC_HEIGHT = (64, 48, 32, 16), 32
 FEW_BLOCK, MANY_BLOCK = 96, 72
 CACHED_KEYS, MAX_PREFETCHED = 512, 256  # prefetch only for more keys, and for no larger a head
 PART_KEYS, MAX_PARTS = 256, 32
+MAX_TENSOR_HEAD = 128  # a larger head would not fit in a GPU's registers
 
 _I64, _I32 = DType.INT64, DType.INT32
 _add, _sub, _mul = (partial(apply, op) for op in (ops.Add, ops.Sub, ops.Mul))
@@ -88,13 +93,15 @@ def _permutes(node: Node) -> bool:
     return isinstance(node.op, ops.Reshape | ops.Transpose)
 
 
-def stages(path: Sequence[Node], buffer: Buffer, lowering: Lowering) -> Iterator[Stage]:
+def stages(path: Sequence[Node], buffer: Buffer, lowering: Lowering, target: Target) -> Iterator[Stage]:
     attention = _Attention(path, buffer, lowering)
     is_few = less(attention.queries, FEW_QUERIES + 1)
     if is_few != 0:
         yield from _few_queries(attention, attention.queries * is_few)
     if is_few != 1:
-        yield from _many_queries(attention, 1 - is_few)
+        fits = all(size in range(1, MAX_TENSOR_HEAD + 1) for size in (attention.depth, attention.width))
+        is_whole = target.has_tensor_cores and attention.dtype is DType.FLOAT32 and fits
+        yield from (_on_tensor_cores if is_whole else _many_queries)(attention, 1 - is_few)
 
 
 class _Attention:
@@ -130,20 +137,23 @@ class _Attention:
                 return count
         return 1
 
-    def result(self, head: Dim, sums: Term, inverse: Term) -> Store:
-        """The store of a result, from its weighted sum and the reciprocal of its total weight."""
+    def store(self, head: Dim, value: Term) -> Store:
         index: Index = (*self.outer, head, self.query, self.e)[-self._path[0].rank :]
         for view in self._path[1:]:
             if isinstance(view.op, ops.Transpose):
                 index = tuple(index[n] for n in view.op.permutation)
             else:
                 index = reshaped(index, view.inputs[0].shape, view.shape)
+        return Store(self._buffer, ravel(index, self._path[-1].shape), value)
+
+    def result(self, head: Dim, sums: Term, inverse: Term) -> Store:
+        """The store of a result, from its weighted sum and the reciprocal of its total weight."""
         value, zero = _mul(sums, inverse), self.number(0)
         if self.op.zeroes_nans:
             value = _select(apply(ops.Less, inverse, self.number(math.inf)), value, zero)
         elif has_keys := unproved([self.keys - 1]):
             value = _select(Inside(DType.BOOL, dims=has_keys), value, zero)
-        return Store(self._buffer, ravel(index, self._path[-1].shape), value)
+        return self.store(head, value)
 
     def number(self, value: float) -> Term:
         return Number(self.dtype, value)
@@ -374,6 +384,16 @@ def _many_queries(a: _Attention, is_taken: Dim) -> Iterator[Stage]:
     last = Stage((task.i, a.e), (a.result(head, task.sums, task.total),))
     last = last.reindex({task.i: valid, a.query: blocks * height + valid}, (valid, a.e))
     yield from task.sweep((*a.outer, head, blocks), blocks * height + task.i, [task.inverted(), last])
+
+
+def _on_tensor_cores(a: _Attention, is_taken: Dim) -> Iterator[Stage]:
+    head = axis("head", a.heads)
+    lasts: list[Index] = [(a.query, a.d), (a.key, a.d), (a.key, a.e), (a.query, a.key), *[(a.query, 0)] * 3]
+    operands = tuple(a.operand(n, head, *last) for n, last in enumerate(lasts))
+    whole = Attend(a.dtype, a.op, args=operands, dims=(a.keys, head, a.query, a.e), binds=(a.key, a.d))
+    yield Stage(
+        (a.query, a.e), (a.store(head, whole),), sweep=Sweep((*a.outer, head, axis("taken", is_taken)), ())
+    )
 
 
 def _few_queries(a: _Attention, queries: Dim) -> Iterator[Stage]:

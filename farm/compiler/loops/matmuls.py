@@ -38,15 +38,18 @@ class WordMatMul(Op):
 
 
 class Prepared:
-    """The rewritten `graph`, the `copies` that must be materialised, and those of them made `by_panel`."""
+    """The rewritten `graph`, the `copies` that must be materialised, and those of them made `by_panel`.
 
-    def __init__(self, graph: Graph, target: Target, *, in_panels: bool) -> None:
-        """A GPU copies tiles as it goes, so it does without `in_panels`."""
+    A `narrow` node, if it is materialised, keeps its 16 bits, in which tensor cores take it.
+    """
+
+    def __init__(self, graph: Graph, target: Target) -> None:
         self.copies: set[Node] = set()
         self.by_panel: set[Node] = set()
-        self._target, self._in_panels = target, in_panels
+        self._target = target
         self._summed = _summed_again(graph)
         self.graph = graph.rewrite(self._rule)
+        self.narrow = _multiplied(self.graph) if target.has_tensor_cores else set()
 
     def _rule(self, old: Node, node: Node) -> Node:
         if isinstance(node.op, ops.ByteConv):
@@ -63,6 +66,8 @@ class Prepared:
         if ops.multiplies_bytes(node):
             is_unrolled = is_summed and a.shape[-1] in range(MAX_UNROLLED + 1)
             return self._in_words(a, b, is_reused and not is_unrolled, is_unrolled)
+        if self._target.has_tensor_cores and a.dtype is b.dtype is node.dtype:
+            return node
         wide = node.dtype.computed
         if isinstance(b.op, ops.Cast) and isinstance(b.inputs[0].op, ops.Unpack):
             is_reused = False  # widening takes one instruction, which a copy would not save
@@ -70,8 +75,8 @@ class Prepared:
         return ops.cast(ops.MatMul()(ops.cast(a, wide), ops.cast(b, wide)), node.dtype)
 
     def _copied(self, b: Node) -> Node:
-        """The right operand, through a packed copy if that helps."""
-        if not self._in_panels or isinstance(b.op, ops.Unpack) or _is_one_panel(b):
+        """The right operand, through a packed copy if that helps. A GPU copies tiles as it goes."""
+        if self._target.is_gpu or isinstance(b.op, ops.Unpack) or _is_one_panel(b):
             return b
         panels = ops.Pack(ops.PANEL)(b)
         if _unpacks(b) and typical(b.type.bytes) > CACHED_BYTES:
@@ -128,6 +133,15 @@ def _summed_again(graph: Graph) -> set[Node]:
             ):
                 summed.add(node)
     return summed
+
+
+def _multiplied(graph: Graph) -> set[Node]:
+    """The nodes that a contraction reads, directly or through views."""
+    found: set[Node] = set()
+    for node in reversed(graph.nodes):
+        if node.op.pattern is Pattern.CONTRACTION or (node in found and node.op.pattern is Pattern.VIEW):
+            found.update(node.inputs[:3])  # the rest of attention's operands are not multiplied
+    return found
 
 
 def _words_of(b: Node) -> tuple[Node, int] | None:

@@ -52,9 +52,9 @@ def open_sizes(graph: Graph) -> Guard:
     return unproved(dim for node in graph.nodes for dim in node.shape)
 
 
-def make_stages(graph: Graph, target: Target, *, in_panels: bool = True) -> list[Stage]:
-    """The kernel's stages, in order. `in_panels` packs each MatMul's right operand, as a CPU needs."""
-    stages = _without_dead_stores(_fuse_loops(_without_dead_stores(list(_lower(graph, target, in_panels)))))
+def make_stages(graph: Graph, target: Target) -> list[Stage]:
+    """The kernel's stages, in order."""
+    stages = _without_dead_stores(_fuse_loops(_without_dead_stores(list(_lower(graph, target)))))
     stages = _decode_last(stages)
     outputs = arguments(graph)[len(graph.parameters) :]
     for output, _ in graph.aliases:
@@ -70,9 +70,9 @@ def _reshape_loops(stage: Stage, partials: str) -> list[Stage]:
     return block_reduction(join_short_rows(merge_rows(split_axes(stage))), partials)
 
 
-def _lower(graph: Graph, target: Target, in_panels: bool) -> Iterator[Stage]:
+def _lower(graph: Graph, target: Target) -> Iterator[Stage]:
     passed = arguments(graph)
-    prepared = Prepared(graph, target, in_panels=in_panels)
+    prepared = Prepared(graph, target)
     graph = prepared.graph
     outputs = list(zip(graph.outputs, passed[len(graph.parameters) :], strict=True))
     # Where a tensor is several arguments, the first holds it and the others are copies.
@@ -86,10 +86,11 @@ def _lower(graph: Graph, target: Target, in_panels: bool) -> Iterator[Stage]:
     for n, node in enumerate(graph.nodes):
         if node not in stored or node.type.size == 0:
             continue
+        dtype = node.dtype if node in prepared.narrow else node.dtype.computed
         buffer = buffers.get(node) or Buffer(
-            f"temporary{n}", node.dtype.computed, node.type.size, is_by_panel=node in prepared.by_panel
+            f"temporary{n}", dtype, node.type.size, is_by_panel=node in prepared.by_panel
         )
-        yield from write_stages(node, buffer, lowering)
+        yield from write_stages(node, buffer, lowering, target)
         buffers[node] = buffer
     yield from (copy(buffers[node], to) for node, to in outputs if buffers[node] != to and to.size != 0)
 

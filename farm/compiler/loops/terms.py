@@ -169,6 +169,16 @@ class Reduce(Term):
         return ops.identity(ops.Maximum if self.combine == Larger() else self.combine, self.dtype)
 
 
+@dataclass(frozen=True, eq=False)
+class Attend(Term):
+    """An element of attention's result, for a target with tensor cores. `args` are the op's operands.
+
+    It binds the axis of the `dims[0]` keys, and the axis along which they are multiplied by a query.
+    """
+
+    op: ops.Attention
+
+
 @dataclass(frozen=True)
 class Store:
     """If `value` is a `Lookup`, then `offset` may use the symbol that it binds."""

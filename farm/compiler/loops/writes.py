@@ -34,9 +34,10 @@ from farm.compiler.loops.terms import (
 from farm.compiler.loops.words import word_of
 from farm.ir import Dim, DType, Node
 from farm.ir.dims import at_most, less, minimum, product
+from farm.ir.target import Target
 
 
-def write_stages(node: Node, buffer: Buffer, lowering: Lowering) -> Iterator[Stage]:
+def write_stages(node: Node, buffer: Buffer, lowering: Lowering, target: Target) -> Iterator[Stage]:
     match node.op:
         case ops.Concat():
             yield from _pieces(node, node.op.axis, buffer, lowering)
@@ -53,7 +54,7 @@ def write_stages(node: Node, buffer: Buffer, lowering: Lowering) -> Iterator[Sta
         case ops.PoolBoxes():
             yield from boxes.pool(node.op, node, buffer, lowering)
         case _ if path := attention.path_to(node, lowering):
-            yield from attention.stages(path, buffer, lowering)
+            yield from attention.stages(path, buffer, lowering, target)
         case ops.Transform():
             yield _transform(node.op, node, buffer, lowering)
         case ops.Pad() if node.dtype in ops.BYTES and node.shape[-1:] == (4,):

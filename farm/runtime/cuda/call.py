@@ -26,14 +26,14 @@ class _Mirror:
         self._array, self._stream = array, stream
         self._block = Block(array.nbytes + _GUARD.size)
         self.address = self._block.address
-        stream.upload(self.address, address(array), array.nbytes)
-        stream.upload(self.address + array.nbytes, address(_GUARD), _GUARD.size)
+        stream.copy(self.address, address(array), array.nbytes)
+        stream.copy(self.address + array.nbytes, address(_GUARD), _GUARD.size)
 
     def fetch(self, name: str) -> None:
         guard, size = np.empty_like(_GUARD), self._array.nbytes
         with self._stream.finishing():
-            self._stream.download(address(self._array), self.address, size)
-            self._stream.download(address(guard), self.address + size, guard.size)
+            self._stream.copy(address(self._array), self.address, size)
+            self._stream.copy(address(guard), self.address + size, guard.size)
         if not np.array_equal(guard, _GUARD):
             raise FarmError(f"{name}: the kernel wrote past its end")
 

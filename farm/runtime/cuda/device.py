@@ -78,6 +78,13 @@ class Device:
         finally:
             self.api.cuCtxPopCurrent()
 
+    def holds(self, address: int) -> bool:
+        """Whether the address is of this GPU's memory."""
+        kinds = self.api.CUpointer_attribute
+        asked = [kinds.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, kinds.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL]
+        kind, ordinal = self.call("cuPointerGetAttributes", len(asked), asked, address)
+        return bool(kind == self.api.CUmemorytype.CU_MEMORYTYPE_DEVICE and ordinal == 0)
+
     def release_with(self, owner: object, function: str, handle: object) -> None:
         """Call `function` on `handle` once `owner` is gone. At exit, the driver frees everything itself."""
         weakref.finalize(owner, self._release, function, handle).atexit = False

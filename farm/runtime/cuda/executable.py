@@ -22,12 +22,12 @@ LOADED = Symbol(Load.SYMBOL, -(2**63))
 
 @dataclass(frozen=True, eq=False)
 class Stretch:
-    """Launches in a row, and what their arguments depend on besides the sizes of the inputs."""
+    """Launches in a row, and what their arguments depend on."""
 
     launches: Sequence[Launch]
     first: int  # how many of the routine's launches are written before them
     symbols: Sequence[Symbol]
-    cells: Sequence[Buffer]  # and resident inputs, whose addresses change too
+    movable: Sequence[Buffer]  # the cells, inputs and outputs, whose addresses may change
 
 
 @dataclass(frozen=True)
@@ -55,23 +55,17 @@ class GpuExecutable:
         artifacts: Mapping[str, bytes],
         weights: Sequence[Array],
         symbols: Mapping[str, Symbol],
-        resident: Iterable[int] = (),
     ) -> None:
-        """The `resident` inputs are passed as addresses on the GPU, and stay there."""
-        self.symbols, self.resident = symbols, {Buffer(Space.INPUT, n) for n in resident}
+        self.symbols = symbols
         self.dim = cache(partial(parse_dim, symbols={**symbols, Load.SYMBOL: LOADED}))
         self.launches = plan.main.launches
         self.steps = list(self._grouped(_with_appends(plan.main.instructions)))
         self.labels = {x.number: n for n, x in enumerate(self.steps) if isinstance(x, Label)}
         self.inputs = [Buffer(Space.INPUT, n) for n in range(len(plan.inputs))]
         self.outputs = [result.buffer for result in plan.outputs]
-        # The size in bytes of everything in the arena, which on a GPU holds the inputs and outputs too.
+        # The size in bytes of everything in the arena, which holds copies of the host's arguments too.
         self.arena: dict[Buffer, Dim] = {
-            **{
-                buffer: self._bytes(x)
-                for buffer, x in zip(self.inputs, plan.inputs, strict=True)
-                if buffer not in self.resident
-            },
+            **{buffer: self._bytes(x) for buffer, x in zip(self.inputs, plan.inputs, strict=True)},
             **{x.buffer: self._bytes(x.tensor) for x in plan.outputs if x.buffer.space is Space.OUTPUT},
             **{Buffer(Space.ARENA, n): self.dim(size) for n, size in enumerate(plan.main.arena)},
         }
@@ -87,21 +81,25 @@ class GpuExecutable:
         self._block, stream = Block(size), Stream()
         with stream.finishing():
             for weight, offset in zip(weights, offsets, strict=True):
-                stream.upload(self._block.address + offset, address(weight), weight.nbytes)
+                stream.copy(self._block.address + offset, address(weight), weight.nbytes)
         return [self._block.address + offset for offset in offsets]
 
     def _grouped(self, steps: Iterable[Step]) -> Iterator[Step]:
+        """Launches with movable buffers stand apart, so that a move leaves the others' CUDA graphs valid."""
         first = 0
-        for kind, group in groupby(steps, type):
-            if kind is not Launch:
+        for kind, group in groupby(steps, lambda x: bool(_movable([x])) if isinstance(x, Launch) else None):
+            if kind is None:
                 yield from group
                 continue
             launches = [x for x in group if isinstance(x, Launch)]
             symbols = symbols_of(self.dim(text) for x in launches for text in x.dims)
-            buffers = dict.fromkeys(b for x in launches for b in (*x.inputs, *x.outputs))
-            cells = [b for b in buffers if b.space is Space.CELL or b in self.resident]
-            yield Stretch(launches, first, list(symbols), cells)
+            yield Stretch(launches, first, list(symbols), _movable(launches))
             first += len(launches)
+
+
+def _movable(launches: Iterable[Launch]) -> list[Buffer]:
+    buffers = dict.fromkeys(buffer for x in launches for buffer in (*x.inputs, *x.outputs))
+    return [x for x in buffers if x.space not in (Space.WEIGHT, Space.ARENA)]
 
 
 def _with_appends(instructions: Iterable[Instruction]) -> Iterator[Step]:

@@ -16,6 +16,7 @@ from farm.runtime.cuda.device import device
 from farm.runtime.cuda.memory import Stream
 
 _MAX_BLOCKS = 2**31 - 1
+_USES_FOR_A_GRAPH, _CALLS_IN_A_GRAPH = 3, 3
 
 
 class Grid(NamedTuple):
@@ -69,6 +70,8 @@ class Launches:
         self._stream = stream.handle
         self._calls: list[tuple[object, ...]] = []
         self._parameters: list[array[int]] = []  # the calls point into these
+        self._uses = 0
+        self._graph: object = None
 
     def add(self, configuration: Configuration, buffers: Sequence[int], scratch: int, status: int) -> None:
         values = array("q", [*buffers, *configuration.dims, scratch, status])
@@ -81,6 +84,32 @@ class Launches:
         ]
 
     def enqueue(self) -> None:
+        """Launches that come again become a CUDA graph, which takes one call and leaves smaller gaps."""
+        self._uses += 1
+        if self._uses == _USES_FOR_A_GRAPH and len(self._calls) >= _CALLS_IN_A_GRAPH:
+            self._graph = self._captured()
+        if self._graph is None:
+            self._launch_each()
+        else:
+            device().call("cuGraphLaunch", self._graph, self._stream)
+
+    def _captured(self) -> object:
+        gpu = device()
+        # The other modes would forbid a finaliser or another thread to free memory meanwhile.
+        mode = gpu.api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        gpu.call("cuStreamBeginCapture", self._stream, mode)
+        try:
+            self._launch_each()
+        finally:
+            recorded = gpu.call("cuStreamEndCapture", self._stream)
+        try:
+            graph = gpu.call("cuGraphInstantiate", recorded, 0)
+        finally:
+            gpu.call("cuGraphDestroy", recorded)
+        gpu.release_with(self, "cuGraphExecDestroy", graph)
+        return graph
+
+    def _launch_each(self) -> None:
         launch = device().api.cuLaunchKernel
         for arguments in self._calls:
             if status := launch(*arguments)[0]:

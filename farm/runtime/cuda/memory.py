@@ -43,14 +43,10 @@ class Stream:
         self.handle = gpu.call("cuStreamCreate", gpu.api.CUstream_flags.CU_STREAM_NON_BLOCKING.value)
         gpu.release_with(self, "cuStreamDestroy", self.handle)
 
-    def upload(self, destination: int, source: int, size: int) -> None:
-        self._transfer("cuMemcpyHtoDAsync", destination, source, size)
-
-    def download(self, destination: int, source: int, size: int) -> None:
-        self._transfer("cuMemcpyDtoHAsync", destination, source, size)
-
     def copy(self, destination: int, source: int, size: int) -> None:
-        self._transfer("cuMemcpyDtoDAsync", destination, source, size)
+        """The driver tells from each address whether it is the host's or the GPU's."""
+        if size > 0:
+            self._gpu.call("cuMemcpyAsync", destination, source, size, self.handle)
 
     def wait(self) -> None:
         self._gpu.call("cuStreamSynchronize", self.handle)
@@ -63,10 +59,6 @@ class Stream:
         finally:
             self.wait()
 
-    def _transfer(self, function: str, destination: int, source: int, size: int) -> None:
-        if size > 0:
-            self._gpu.call(function, destination, source, size, self.handle)
-
 
 class DeviceMemory:
     """A session's bytes on the GPU, where they stay between steps."""
@@ -78,7 +70,7 @@ class DeviceMemory:
             self.address = self._block.address
             with self._stream.finishing():
                 for start in range(0, size, _ZEROS):
-                    self._stream.upload(self.address + start, address(zeros), min(size - start, _ZEROS))
+                    self._stream.copy(self.address + start, address(zeros), min(size - start, _ZEROS))
 
     def copy(self, spans: Sequence[tuple[int, int, int]]) -> None:
         with device().current(), self._stream.finishing():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from farm.errors import FarmError
 from farm.ir import Array, Symbol
 from farm.ir.dims import evaluate
 from farm.runtime.abi import status_error
+from farm.runtime.cuda.abi import ALIGNMENT
 from farm.runtime.cuda.device import device
 from farm.runtime.cuda.executable import LOADED, Append, GpuExecutable, Step, Stretch, end_to_end
 from farm.runtime.cuda.kernel import Configuration, Launches
@@ -23,23 +24,17 @@ _KEPT = 16384  # launches prepared and buffers placed, over all shapes: some meg
 _ARENA, _SCRATCH = "arena", "scratch"
 
 
-class _Layout(NamedTuple):
-    """The arena for one set of the inputs' sizes."""
-
-    given: tuple[int, ...]
-    addresses: dict[Buffer, int]
-    sizes: dict[Buffer, int]
-
-
 class GpuWorkspace:
     """A stream and memory, for one run at a time. The memory grows to the largest need so far."""
 
     def __init__(self, executable: GpuExecutable) -> None:
         self._executable, self._stream = executable, Stream()
         self._blocks: dict[Buffer | str, Block] = {}  # the cells, the arena and the scratch
-        self._layouts: dict[tuple[int, ...], _Layout] = {}
+        self._rooms: dict[Buffer, int] = {}  # in the arena, in bytes
+        self._addresses: dict[Buffer, int] = {}
+        self._sizes: dict[tuple[object, ...], dict[Buffer, int]] = {}
         self._prepared: dict[tuple[object, ...], Launches] = {}
-        self._resident: dict[Buffer, int] = {}
+        self._in_place: dict[Buffer, int] = {}  # the arguments that are on the GPU already
         self._kept = 0
         self._values: dict[Symbol, int] = {}
         self._number = np.zeros(1, np.int64)
@@ -47,31 +42,35 @@ class GpuWorkspace:
         self._statuses = np.zeros(len(executable.launches), np.int32)
         self._status_block = Block(self._statuses.nbytes)
         with self._stream.finishing():
-            self._stream.upload(self._status_block.address, address(self._statuses), self._statuses.nbytes)
+            self._stream.copy(self._status_block.address, address(self._statuses), self._statuses.nbytes)
 
     def run(self, arguments: list[Any]) -> None:
         """Run the plan. `arguments` are the symbols' values, and then the inputs' and outputs' addresses.
 
         The workspace cannot be reused if this raises.
         """
-        executable, stream = self._executable, self._stream
+        executable, stream, gpu = self._executable, self._stream, device()
         count = len(executable.symbols)
-        given, hosts = tuple(arguments[:count]), iter(arguments[count:])
+        given = tuple(arguments[:count])
         self._values = dict(zip(executable.symbols.values(), given, strict=True))
-        with device().current(), stream.finishing():
-            self._layout = _, addresses, sizes = self._layouts.get(given) or self._lay_out(given)
-            for buffer in executable.inputs:
-                if buffer in executable.resident:
-                    self._resident[buffer] = next(hosts)
-                else:
-                    stream.upload(addresses[buffer], next(hosts), sizes[buffer])
+        passed = dict(zip([*executable.inputs, *executable.outputs], arguments[count:], strict=True))
+        with gpu.current(), stream.finishing():
+            # A null address is of an input that only carries sizes.
+            self._in_place = {
+                x: at for x, at in passed.items() if not at or (at % ALIGNMENT == 0 and gpu.holds(at))
+            }
+            sizes = self._lay_out(given)
+            copied = [x for x in passed if x in sizes]
+            for buffer in copied:
+                if buffer.space is Space.INPUT:
+                    stream.copy(self._addresses[buffer], passed[buffer], sizes[buffer])
             counter = 0
             while counter < len(executable.steps):
                 label = self._follow(executable.steps[counter])
                 counter = counter + 1 if label is None else executable.labels[label]
-            for buffer, host in zip(executable.outputs, hosts, strict=True):
-                if buffer in addresses:
-                    stream.download(host, addresses[buffer], sizes[buffer])
+            for buffer in copied:
+                if buffer in executable.outputs:
+                    stream.copy(passed[buffer], self._addresses[buffer], sizes[buffer])
             self._download_statuses()
         self._check_statuses()
 
@@ -82,14 +81,13 @@ class GpuWorkspace:
     def read(self, cell: int, array: Array) -> None:
         """Fill `array` with what the last run left in a cell."""
         with device().current(), self._stream.finishing():
-            self._stream.download(address(array), self._address(Buffer(Space.CELL, cell)), array.nbytes)
+            self._stream.copy(address(array), self._address(Buffer(Space.CELL, cell)), array.nbytes)
 
     def _follow(self, step: Step) -> int | None:
         """Execute one step, and return the label to jump to, if any."""
         match step:
             case Stretch():
-                varying = (*map(self._values.get, step.symbols), *map(self._address, step.cells))
-                key = (step, self._layout.given, varying)
+                key = (step, *map(self._values.get, step.symbols), *map(self._address, step.movable))
                 (self._prepared.get(key) or self._prepare(step, key)).enqueue()
             case Reserve(buffer=buffer, size=size):
                 self._grow_cell(buffer, self._size(size))
@@ -112,14 +110,23 @@ class GpuWorkspace:
                 return label
         return None
 
-    def _lay_out(self, given: tuple[int, ...]) -> _Layout:
-        sizes = {buffer: evaluate(size, self._values) for buffer, size in self._executable.arena.items()}
-        *offsets, total = end_to_end(sizes.values())
-        start = self._renew(_ARENA, total)
-        addresses = {buffer: start + offset for buffer, offset in zip(sizes, offsets, strict=True)}
+    def _lay_out(self, given: tuple[int, ...]) -> dict[Buffer, int]:
+        """The size of each buffer in the arena. None moves while all fit, so prepared launches stay valid."""
+        key = given, *self._in_place
+        if (sizes := self._sizes.get(key)) is not None:
+            return sizes
+        arena = self._executable.arena
+        sizes = {x: evaluate(size, self._values) for x, size in arena.items() if x not in self._in_place}
+        if short := {x: size for x, size in sizes.items() if x not in self._rooms or size > self._rooms[x]}:
+            # A buffer that grows gets some room to spare, so that one which keeps growing seldom moves.
+            self._rooms |= {x: max(size, self._rooms.get(x, 0) * 5 // 4) for x, size in short.items()}
+            *offsets, total = end_to_end(self._rooms.values())
+            start = self._renew(_ARENA, total)
+            self._addresses = {x: start + offset for x, offset in zip(self._rooms, offsets, strict=True)}
+            self._forget()
         self._make_room(len(sizes))
-        layout = self._layouts[given] = _Layout(given, addresses, sizes)
-        return layout
+        self._sizes[key] = sizes
+        return sizes
 
     def _prepare(self, stretch: Stretch, key: tuple[object, ...]) -> Launches:
         @cache  # layers repeat
@@ -149,7 +156,7 @@ class GpuWorkspace:
         self._kept += count
 
     def _forget(self) -> None:
-        self._layouts.clear()
+        self._sizes.clear()
         self._prepared.clear()
         self._kept = 0
 
@@ -177,7 +184,7 @@ class GpuWorkspace:
         if buffer.space is Space.WEIGHT:
             return self._executable.weights[buffer.index]
         if buffer.space is not Space.CELL:
-            return self._resident[buffer] if buffer in self._resident else self._layout.addresses[buffer]
+            return self._in_place[buffer] if buffer in self._in_place else self._addresses[buffer]
         return self._blocks[buffer].address if buffer in self._blocks else 0  # one never written is empty
 
     def _size(self, text: DimText) -> int:
@@ -195,14 +202,14 @@ class GpuWorkspace:
 
         After a bad index the value is garbage, and could make a loop endless.
         """
-        self._stream.download(address(self._number), self._address(buffer), self._number.nbytes)
+        self._stream.copy(address(self._number), self._address(buffer), self._number.nbytes)
         self._download_statuses()
         self._stream.wait()
         self._check_statuses()
         return int(self._number[0])
 
     def _download_statuses(self) -> None:
-        self._stream.download(address(self._statuses), self._status_block.address, self._statuses.nbytes)
+        self._stream.copy(address(self._statuses), self._status_block.address, self._statuses.nbytes)
 
     def _check_statuses(self) -> None:
         if self._statuses.any():
