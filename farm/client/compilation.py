@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from farm.client import submission
-from farm.client.connection import is_remote
+from farm.client.connection import is_remote, on_farm
 from farm.client.inputs import Variant, check_dim_names
 from farm.client.prepared import Prepared
 from farm.errors import Unwritable
-from farm.formats import Dims, Options
+from farm.formats import DEFAULTS, Dims, Options, Source
 from farm.protocol.messages import Farm, Report, by_hash
 from farm.runtime.bundle import Bundle
 from farm.runtime.keys import ArtifactKey
+from farm.runtime.targets import target_named
 
 
 def compile_input(
@@ -40,6 +41,15 @@ def compile_input(
     has_answered = is_remote() and report is cached  # which saves the farm a second request
     prepared.keep(bundle, request, report, data_files, (lambda _: cached) if has_answered else farm.cached)
     return bundle
+
+
+def compile_source(source: Source, *, verify: bool) -> Bundle:
+    """A graph that has been read already, for this machine. Its bundle is not kept."""
+    targets, prepared = [target_named("host").name], Prepared(source, ())
+    return on_farm(
+        lambda farm: compile_input(farm, source, {}, DEFAULTS, targets, prepared, verify=verify),
+        local_fallback=False,
+    )
 
 
 def _build(

@@ -39,6 +39,7 @@ class Variant:
     options: Options = DEFAULTS
     document: bytes = b""
     one_scope: bool = False
+    title: str = ""
     signature: Signature = field(default_factory=lambda: Signature((), (), ()))
     dim_names: frozenset[str] = frozenset()
     source: Source | None = None  # it may hold the weights, so only a batch's last variant keeps it
@@ -54,7 +55,7 @@ class Variant:
             # A copy, as the old one's traceback holds on to the whole model.
             return cls(input, dims, copy(error))
         variant.signature = _signature(source)
-        variant.one_scope, variant.dim_names = source.one_scope, source.dim_names
+        variant.one_scope, variant.title, variant.dim_names = source.one_scope, source.title, source.dim_names
         variant.dims = {name: size for name, size in dims.items() if name in source.dim_names}
         return variant
 

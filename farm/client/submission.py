@@ -131,7 +131,7 @@ def submit(
 
 
 def _name(variant: Variant) -> str:
-    return os.fsencode(variant.path or "(in memory)").decode(errors="replace")
+    return os.fsencode(variant.path or variant.title or "(in memory)").decode(errors="replace")
 
 
 def _unread(variant: Variant, error: FarmError) -> Unread:

@@ -93,6 +93,8 @@ def is_clutter(path: Path, folder: Path) -> bool:
 @uncollected()
 def read(input: object, dims: Dims, options: Options = DEFAULTS) -> Source:
     """Read a `Path`, parsed JSON or a model in memory. Keys of `dims` that it does not have are ignored."""
+    if isinstance(input, Source):
+        return input
     with located(source=str(input) if isinstance(input, Path) else None):
         module, content = _recognise(input)
         source: Source = (

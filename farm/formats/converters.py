@@ -32,6 +32,9 @@ class Converters(Generic[Result]):
     def __iter__(self) -> Iterator[str]:
         return iter(self._functions)
 
+    def __getitem__(self, op: str) -> Callable[..., Result]:
+        return self._functions[op]
+
     def add(self, *names: str) -> Callable[[Function], Function]:
         def register(function: Function) -> Function:
             self._functions |= dict.fromkeys(names, function)

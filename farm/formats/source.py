@@ -50,6 +50,7 @@ class Source:
     ranks: tuple[tuple[str, Dim], ...] = ()  # of each output whose shape is padded, as its rank varies
     # The other files that it was read from, by their paths from its folder, as they were when opened.
     data_files: Mapping[str, os.stat_result] = field(default_factory=dict)
+    title: str = ""  # what a farm lists it as, if it has no file
 
 
 def refuse_lfs_pointer(start: bytes, subject: str = "it") -> None:

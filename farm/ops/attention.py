@@ -10,9 +10,21 @@ import numpy as np
 from farm.errors import FarmError
 from farm.ir import Alignment, Array, Dim, DType, Node, Pattern, TensorType, broadcast_shapes
 from farm.ir.alignment import trailing
-from farm.ops.build import broadcast, cast, constant, dim_value, like, reshape, swap_last_axes, where, widen
+from farm.ops.build import (
+    broadcast,
+    cast,
+    constant,
+    dim_value,
+    like,
+    reshape,
+    swap_last_axes,
+    transpose,
+    where,
+    widen,
+)
 from farm.ops.contractions import Contraction, MatMul, batch_axes, group_size
 from farm.ops.elementwise import FLOATS, Exp, Maximum, Tanh, common_dtype
+from farm.ops.indexing import cut
 from farm.ops.leaves import Constant, Iota
 from farm.ops.reductions import ReduceMax, ReduceSum
 
@@ -83,6 +95,57 @@ class Attention(Contraction, pattern=Pattern.CONTRACTION):
         return np.asarray(np.where(total > 0, result, 0) if self.zeroes_nans else result).astype(
             queries.dtype
         )
+
+
+class AttentionGrad(Contraction, pattern=Pattern.CONTRACTION):
+    """The gradients of an `Attention` with no sink, all of whose matrices are `[batch, heads, length, size]`.
+
+    `dy` takes the place of `sink`. The result is `[batch, queries + 2 * keys, heads, size]`: the gradients
+    of the queries, the keys and the values, one after another. A query that sees no key adds nothing.
+    """
+
+    scale: float
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        if len(operands) != 7:
+            raise FarmError(f"it takes 7 operands, not {len(operands)}")
+        queries, keys, values, *others, dy = operands
+        result = Attention(self.scale).infer(queries, keys, values, *others, dy.with_shape(()))
+        if not (
+            result == queries == dy and keys == values and dy.rank == 4 and keys.shape[:-2] == dy.shape[:2]
+        ):
+            raise FarmError(f"{queries}, {keys}, {values} and {dy} must differ only in the keys' length")
+        batch, heads, length, size = dy.shape
+        return dy.with_shape((batch, length + 2 * keys.shape[2], heads, size))
+
+    def products(self, operands: Sequence[TensorType]) -> Dim:
+        return 5 * operands[0].size * operands[1].shape[2]
+
+    def reference(self, *operands: Array, magnitudes: bool = False) -> Array:
+        """With `magnitudes`, no term cancels another: that is the scale of the rounding errors."""
+        wide = DType(operands[0].dtype.name).computed.numpy
+        queries, keys, values, bias, dy = (operands[n].astype(wide) for n in (0, 1, 2, 3, 6))
+        position = np.arange(keys.shape[2])
+        is_seen = (operands[4] <= position) & (position < operands[5])
+        scores = np.where(is_seen, queries @ keys.swapaxes(2, 3) * self.scale + bias, -np.inf)
+        weights = np.exp(scores - scores.max(3, keepdims=True, initial=np.finfo(wide).min))
+        weights /= np.maximum(weights.sum(3, keepdims=True), 1)  # the largest is 1, unless all are 0
+        if magnitudes:
+            queries, keys, values, dy = map(np.abs, (queries, keys, values, dy))
+        pulls = dy @ values.swapaxes(2, 3)
+        mean = (weights * pulls).sum(3, keepdims=True)
+        d_scores = weights * ((pulls + mean) * abs(self.scale) if magnitudes else (pulls - mean) * self.scale)
+        parts = d_scores @ keys, d_scores.swapaxes(2, 3) @ queries, weights.swapaxes(2, 3) @ dy
+        return np.concatenate(parts, 2).swapaxes(1, 2).astype(operands[0].dtype)
+
+
+def attention_gradients(result: Node, dy: Node) -> list[Node]:
+    """Of the queries, the keys and the values of an `Attention` node."""
+    assert isinstance(result.op, Attention)
+    joined = AttentionGrad(result.op.scale)(*result.inputs[:6], dy)
+    queries, keys = (x.shape[2] for x in result.inputs[:2])
+    spans = (0, 1, queries), (queries, 1, keys), (queries + keys, 1, keys)
+    return [transpose(cut(joined, {1: span}), (0, 2, 1, 3)) for span in spans]
 
 
 def _scores(queries: TensorType, keys: TensorType) -> TensorType:

@@ -84,6 +84,11 @@ def pad(x: Node, before: Sequence[Dim], after: Sequence[Dim], fill: Operand = 0)
     return Pad(tuple(before), tuple(after))(x, like(fill, x)) if any((*before, *after)) else x
 
 
+def pad_axis(x: Node, axis: int, before: Dim, after: Dim) -> Node:
+    before_all, after_all = ([width * (n == axis) for n in range(x.rank)] for width in (before, after))
+    return pad(x, before_all, after_all)
+
+
 def axis_of(axis: int, rank: int) -> int:
     """Normalise an axis, which may be negative, to `0..rank-1`."""
     if not -rank <= axis < rank:

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from farm.errors import FarmError
 from farm.ir import Array, Dim, DType, Graph, Node, Operand, Pattern, TensorType, parameter
-from farm.ir.dims import ceil_divide, maximum, product
+from farm.ir.dims import ceil_divide, maximum, minimum, product
 from farm.ir.types import equate
-from farm.ops.build import broadcast, cast, crop, like, pad, reshape, transpose, widen
+from farm.ops.build import broadcast, cast, crop, like, pad, pad_axis, reshape, transpose, widen
 from farm.ops.contractions import Contraction, Conv, MatMul, group_size
 from farm.ops.indexing import cut
 from farm.ops.leaves import Iota
@@ -137,6 +137,25 @@ def convolve_by_patches(
     return reshape(result, (*places, count))
 
 
+def filter_gradient(x: Node, dy: Node, windows: Sequence[Window], groups: int) -> Node:
+    """Of `convolve(x, filters, windows, groups)`, whose result has the gradient `dy`."""
+    sizes, strides, dilations, before, after = zip(*windows, strict=True)
+    patches = _patches(pad(x, (0, *before, 0), (0, *after, 0)), sizes, strides, dilations)
+    places, count = dy.shape[:-1], dy.shape[-1]
+    each, width, pixels = group_size(count, groups), group_size(x.shape[-1], groups), product(places)
+    patches = crop(patches, (*places, *sizes, x.shape[-1]))
+    if width == 1 and groups > 1:  # depthwise
+        shared = reshape(widen(dy), (*places, *[1] * len(sizes), groups, each))
+        sums = ReduceSum(tuple(range(len(places))), False)(
+            widen(reshape(patches, (*patches.shape, 1))) * shared
+        )
+        return transpose(reshape(sums, (*sizes, count, 1)), (len(sizes), *range(len(sizes)), len(sizes) + 1))
+    rows = transpose(reshape(patches, (pixels, product(sizes), groups, width)), (2, 1, 3, 0))
+    columns = transpose(reshape(dy, (pixels, groups, each)), (1, 0, 2))
+    sums = _MATMUL(reshape(rows, (groups, product(sizes) * width, pixels)), columns)
+    return reshape(transpose(sums, (0, 2, 1)), (count, *sizes, width))
+
+
 def convolve_transposed(x: Node, filters: Node, windows: Sequence[Window], groups: int) -> Node:
     """`[batch, *space, in]` and `[in, out / groups, *window]`. Padding is cut from the result.
 
@@ -151,13 +170,21 @@ def convolve_transposed(x: Node, filters: Node, windows: Sequence[Window], group
     grouped = reshape(filters, (groups, width, *filters.shape[1:]))
     ordered = transpose(grouped, (0, *range(4, end, 2), 2, *range(3, end, 2), 1))
     plain = reshape(ordered, (groups * product(strides) * each, *sizes, width))
-    y = convolve(x, plain, [Window(size, before=size - 1, after=size - 1) for size in sizes], groups)
+    # With a stride of 1, the padding that would be cut from the result is not computed at all.
+    spared = [
+        [minimum(maximum(n, 0), size - 1) * (w.stride == 1) for n in (w.before, w.after)]
+        for w, size in zip(windows, sizes, strict=True)
+    ]
+    inner = [
+        Window(size, 1, 1, size - 1 - a, size - 1 - b) for size, (a, b) in zip(sizes, spared, strict=True)
+    ]
+    y = convolve(x, plain, inner, groups)
 
     batch, *places, _ = y.shape
     pairs = [axis for n in range(1, rank + 1) for axis in (n, rank + 1 + n)]
     y = transpose(reshape(y, (batch, *places, groups, *strides, each)), (0, *pairs, rank + 1, end - 1))
     y = reshape(y, (batch, *(n * stride for n, stride in zip(places, strides, strict=True)), groups * each))
-    return _cut_padding(y, x, windows)
+    return _cut_padding(y, x, windows, [a for a, _ in spared])
 
 
 def scatter_transposed(x: Node, filters: Node, windows: Sequence[Window], groups: int) -> Node:
@@ -186,16 +213,18 @@ def scatter_transposed(x: Node, filters: Node, windows: Sequence[Window], groups
         OutOfRange.IGNORE,
     )
     y = transpose(reshape(y, (product(space), batch, groups * each)), (1, 0, 2))
-    return _cut_padding(cast(reshape(y, (batch, *space, groups * each)), x.dtype), x, windows)
+    return _cut_padding(
+        cast(reshape(y, (batch, *space, groups * each)), x.dtype), x, windows, [0] * len(windows)
+    )
 
 
-def _cut_padding(y: Node, x: Node, windows: Sequence[Window]) -> Node:
-    """Of the whole result of a transposed convolution of `x`. Negative padding adds zeros."""
-    for axis, window in enumerate(windows, 1):
+def _cut_padding(y: Node, x: Node, windows: Sequence[Window], starts: Sequence[Dim]) -> Node:
+    """`y` is the transposed convolution of `x`, from `starts` on. Negative padding adds zeros."""
+    for axis, (window, start) in enumerate(zip(windows, starts, strict=True), 1):
         length = (x.shape[axis] - 1) * window.stride + window.span - window.before - window.after
         early = maximum(-window.before, 0)
-        y = _pad_axis(y, axis, early, maximum(window.before + length - y.shape[axis], 0))
-        y = cut(y, {axis: (window.before + early, 1, length)})
+        y = pad_axis(y, axis, early, maximum(window.before - start + length - y.shape[axis], 0))
+        y = cut(y, {axis: (window.before - start + early, 1, length)})
     return y
 
 
@@ -203,14 +232,9 @@ def _phases(filters: Node, axis: int, window: Window) -> Node:
     """A window's axis as two, (tap, phase), with its dilation written out and its taps flipped."""
     outer, inner = filters.shape[:axis], filters.shape[axis + 1 :]
     count = ceil_divide(window.span, window.stride)
-    spaced = _pad_axis(reshape(filters, (*outer, window.size, 1, *inner)), axis + 1, 0, window.dilation - 1)
+    spaced = pad_axis(reshape(filters, (*outer, window.size, 1, *inner)), axis + 1, 0, window.dilation - 1)
     dense = crop(
         reshape(spaced, (*outer, window.size * window.dilation, *inner)), (*outer, window.span, *inner)
     )
-    whole = _pad_axis(dense, axis, 0, count * window.stride - window.span)
+    whole = pad_axis(dense, axis, 0, count * window.stride - window.span)
     return cut(reshape(whole, (*outer, count, window.stride, *inner)), {axis: (count - 1, -1, count)})
-
-
-def _pad_axis(x: Node, axis: int, before: Dim, after: Dim) -> Node:
-    before_all, after_all = ([width * (n == axis) for n in range(x.rank)] for width in (before, after))
-    return pad(x, before_all, after_all)

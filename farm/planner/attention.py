@@ -179,9 +179,9 @@ def skip_hidden_keys(graph: Graph) -> Graph:
     """
 
     def rule(_: Node, node: Node) -> Node:
-        if not isinstance(node.op, ops.Attention) or node.dtype is DType.FLOAT16:
+        if not isinstance(node.op, ops.Attention | ops.AttentionGrad) or node.dtype is DType.FLOAT16:
             return node
-        queries, keys, values, bias, first, stop, sink = node.inputs
+        queries, keys, values, bias, first, stop, final = node.inputs
         mask = bias.inputs[0] if isinstance(bias.op, ops.Broadcast) else bias
         if mask.rank < 2 or 1 in mask.shape[-2:]:
             return node
@@ -192,6 +192,6 @@ def skip_hidden_keys(graph: Graph) -> Graph:
         high = ops.ReduceMax(last, True)(ops.where(is_hidden, 0, key + 1))
         ends = ops.where(low < count, low, first), ops.where(high > 0, high, stop)
         named = (named_after(node.name, x, (mask, first, stop)) for x in ends)
-        return node.with_inputs((queries, keys, values, bias, *named, sink))
+        return node.with_inputs((queries, keys, values, bias, *named, final))
 
     return graph.rewrite(rule)

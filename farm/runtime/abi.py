@@ -30,6 +30,7 @@ MATH_FUNCTIONS = (
     *("asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh", "acosh", "atanh"),
 )
 POOL_FUNCTIONS = ("syscall", "sched_yield", "clock_gettime")
+OPENMP_FUNCTIONS = ("GOMP_parallel", "omp_get_thread_num")
 POOL_LINE = 128  # two cache lines, since CPUs fetch them in pairs
 POOL_LINES = 5
 
@@ -82,9 +83,17 @@ class Frame(Context):
 
 
 class ThreadPool(ctypes.Structure):
-    """The head of a pool. The rest, `POOL_LINE * (POOL_LINES + threads)` bytes in all, starts as zeros."""
+    """The head of a pool. The rest, `POOL_LINE * (POOL_LINES + threads)` bytes in all, starts as zeros.
 
-    _fields_ = (("threads", ctypes.c_int64), ("functions", ctypes.c_void_p * len(POOL_FUNCTIONS)))
+    A runner that exports `farm_join` can instead borrow OpenMP's threads, if `openmp` is filled in.
+    """
+
+    _fields_ = (
+        ("threads", ctypes.c_int64),
+        ("functions", ctypes.c_void_p * len(POOL_FUNCTIONS)),
+        ("workers", ctypes.c_int64),
+        ("openmp", ctypes.c_void_p * len(OPENMP_FUNCTIONS)),
+    )
 
 
 class Opcode(IntEnum):

@@ -61,14 +61,14 @@ class Workspace:
     """Registers and memory, for one run at a time. The memory grows as runs need it."""
 
     def __init__(self, executable: Executable, threads: int) -> None:
-        self._executable, self._threads = executable, threads
+        self._executable = executable
+        self.threads, self.openmp = threads, tuple[int, ...]()
         assembly = executable.assembly
         self._registers = (ctypes.c_int64 * len(assembly.registers)).from_buffer_copy(assembly.registers)
         self._blocks: dict[int, Array] = {}  # the arena, the cells and the scratch, by address
         self._held = self._small_runs = 0  # the blocks' bytes, and the latest runs that needed few of them
         self._frame = Frame(
             parallel=executable.runner.parallel,
-            threads=threads,
             math=ctypes.addressof(math_table()),
             code=assembly.code.buffer_info()[0],
             registers=ctypes.addressof(self._registers),
@@ -81,7 +81,7 @@ class Workspace:
         """
         runner, frame, registers = self._executable.runner, self._frame, self._registers
         registers[ARGUMENTS : ARGUMENTS + len(arguments)] = arguments
-        frame.pool = runner.pool(self._threads)
+        frame.threads, frame.pool = self.threads, runner.pool(self.threads, self.openmp)
         frame.counter = 0
         while status := runner.run(ctypes.addressof(frame)):
             if status == Stop.NEEDS_MEMORY:

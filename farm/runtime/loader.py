@@ -108,6 +108,9 @@ class Image:
             self._symbols.append(artifact.link(image))
         self._pages = CodePages(image)
 
+    def exports(self, artifact: int, symbol: str) -> bool:
+        return symbol in self._symbols[artifact]
+
     def address(self, artifact: int, symbol: str) -> int:
         """Where a symbol is, of the artifact at this position."""
         return self._pages.address + self._symbols[artifact][symbol]

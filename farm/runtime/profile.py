@@ -43,7 +43,13 @@ class TimedProgram(Program):
 
     def profile(self, inputs: Mapping[str, Any], runs: int = RUNS) -> list[KernelProfile]:
         """The kernels that ran, slowest first. Each time is the median of the runs after one to warm up."""
-        timed = [self._tallies(inputs) for _ in range(1 + runs)][1:]
+        return self._profiles([self._tallies(inputs) for _ in range(1 + runs)][1:])
+
+    def so_far(self) -> list[KernelProfile]:
+        """The same, summed over the latest workspace's runs."""
+        return self._profiles([cast(Workspace, self._idle[-1][0]).take_tallies()]) if self._idle else []
+
+    def _profiles(self, timed: list[dict[str, Tally]]) -> list[KernelProfile]:
         nodes: dict[str, dict[str, None]] = defaultdict(dict)
         for launch in self._bundle.plan.main.launches:
             nodes[launch.kernel] |= dict.fromkeys(launch.nodes)

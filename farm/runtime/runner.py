@@ -26,11 +26,12 @@ class Runner:
         self.run = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)(image.address(0, "farm_run"))
         self.parallel = image.address(0, "farm_parallel")
         self._worker = image.address(0, "farm_worker")
+        self._can_borrow = image.exports(0, "farm_join")
         self.pool = cache(self._start_pool)
         os.register_at_fork(after_in_child=self.pool.cache_clear)  # a child has none of the threads
 
-    def _start_pool(self, threads: int) -> int:
-        """The address of a pool of this many threads, counting the caller's."""
+    def _start_pool(self, threads: int, openmp: tuple[int, ...] = ()) -> int:
+        """The address of a pool of this many threads, counting the caller's. They may be OpenMP's."""
         memory = allocate(POOL_LINE * (POOL_LINES + threads + 1))
         memory.fill(0)
         _never_free(memory)
@@ -38,6 +39,9 @@ class Runner:
         head = ThreadPool.from_address(pool)
         head.threads = threads
         head.functions[:] = function_addresses(libc, POOL_FUNCTIONS)
+        if openmp and self._can_borrow:
+            head.openmp[:] = openmp
+            return pool
         for _ in range(threads - 1):
             # If the system refuses a thread, the others take its share of each loop.
             libc.pthread_create(ctypes.byref(ctypes.c_void_p()), None, self._worker, pool)

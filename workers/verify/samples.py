@@ -155,7 +155,7 @@ def _operand_domains(node: Node, wanted: Domain) -> tuple[Domain, ...]:
     if isinstance(node.op, ops.UpdateSlice):
         x, rows = (operand.shape[node.op.axis] for operand in node.inputs[:2])
         return wanted, wanted, (0, max(bounds(x - rows)[0], 0))
-    if isinstance(node.op, ops.Attention):
+    if isinstance(node.op, ops.Attention | ops.AttentionGrad):
         length, depth = (max(bounds(dim)[0], 1) for dim in node.inputs[1].shape[-2:])
         unit = (-2 / depth**0.25, 2 / depth**0.25)
         return unit, unit, wanted, _ANY, (0, length // 2), (length // 2 + 1, length), _ANY

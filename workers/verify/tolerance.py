@@ -154,6 +154,10 @@ def _rounding_error(node: Node, operands: Sequence[Array], result: Array) -> Arr
         scores = np.abs(queries).sum(-1, keepdims=True) * np.abs(keys).max(initial=0) * abs(op.scale)
         mean = ops.apply_reference(node, [queries, keys, np.abs(values), *others])
         size = mean * (JITTER_ULPS + math.sqrt(keys.shape[-2]) + scores)
+    elif isinstance(op, ops.AttentionGrad):
+        queries, keys, *_ = operands
+        scores = np.abs(queries).sum(-1).max(initial=0) * np.abs(keys).max(initial=0) * abs(op.scale)
+        size = op.reference(*operands, magnitudes=True) * (JITTER_ULPS + math.sqrt(result.shape[1]) + scores)
     elif op.pattern in (Pattern.REDUCE, Pattern.CONTRACTION) and not isinstance(
         op, ops.ReduceMax | ops.ReduceMin
     ):

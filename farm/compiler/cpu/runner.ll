@@ -12,7 +12,8 @@
 %Instruction = type { i64, i64, i64, i64 }
 
 ; What different threads write lies on different lines, of 128 bytes.
-%Head  = type { i64, ptr, ptr, ptr, i64, [88 x i8] }  ; threads, syscall, sched_yield, clock_gettime, workers
+; The head: threads, syscall, sched_yield, clock_gettime, workers, GOMP_parallel, omp_get_thread_num
+%Head  = type { i64, ptr, ptr, ptr, i64, ptr, ptr, [72 x i8] }
 %Loop  = type { i64, ptr, ptr, [104 x i8] }           ; epoch (odd while the loop is open), task, data
 %Crew  = type { i32, i32, [120 x i8] }                ; the workers inside the loop, and their status
 %Flag  = type { i32, [124 x i8] }
@@ -240,6 +241,17 @@ deal:
 open:
   store ptr %task, ptr %task.at
   store ptr %data, ptr %data.at
+  %openmp.at = getelementptr %Pool, ptr %pool, i64 0, i32 0, i32 5
+  %openmp = load ptr, ptr %openmp.at
+  %has.own = icmp eq ptr %openmp, null
+  br i1 %has.own, label %announce, label %borrow
+
+borrow:
+  %team = trunc i64 %threads to i32
+  call void %openmp(ptr @join, ptr %pool, i32 %team, i32 0)  ; returns once all its threads have
+  br label %done
+
+announce:
   atomicrmw add ptr %epoch.at, i64 1 seq_cst  ; releases the loop, and all that earlier kernels wrote
   %asleep = load atomic i32, ptr %asleep.at seq_cst, align 4
   %all.awake = icmp eq i32 %asleep, 0
@@ -266,10 +278,25 @@ wait.more:
   br label %wait
 
 done:
+  %caller.status = phi i32 [%own.status, %wait], [0, %borrow]
   %crew.status = atomicrmw xchg ptr %status.at, i32 0 monotonic
   store atomic i32 0, ptr %taken.at release, align 4
-  %status = or i32 %own.status, %crew.status
+  %status = or i32 %caller.status, %crew.status
   ret i32 %status
+}
+
+; What each of OpenMP's threads runs, the caller included.
+@farm_join = alias void (ptr), ptr @join
+define internal void @join(ptr %pool) nounwind {
+  $REFETCH
+  %number.at = getelementptr %Pool, ptr %pool, i64 0, i32 0, i32 6
+  %status.at = getelementptr %Pool, ptr %pool, i64 0, i32 2, i32 1
+  %omp_get_thread_num = load ptr, ptr %number.at
+  %number = call i32 %omp_get_thread_num()
+  %thread = zext i32 %number to i64
+  %status = call i32 @drain(ptr %pool, i64 %thread)
+  atomicrmw or ptr %status.at, i32 %status monotonic
+  ret void
 }
 
 define ptr @farm_worker(ptr %pool) nounwind {

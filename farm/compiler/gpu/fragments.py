@@ -1,7 +1,7 @@
 """Tensor cores. One instruction has a warp add a [16, 16] @ [16, 8] product of 16-bit floats to float32 sums.
 
 Each thread holds a *fragment* of each matrix. With `g, t = divmod(thread % 32, 4)`, its four sums are at rows
-`g` and `g + 8`, columns `2t` and `2t + 1`. Its four words of the left operand are pairs of neighbouring steps:
+`g` and `g + 8`, columns `2t` and `2t + 1`. Its words of the left operand are pairs of neighbouring steps:
 
     word 0: line g, steps 2t...        word 2: line g, steps 2t + 8...
     word 1: line g + 8, steps 2t...    word 3: line g + 8, steps 2t + 8...

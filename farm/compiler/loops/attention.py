@@ -34,6 +34,7 @@ import numpy as np
 from farm import ops
 from farm.compiler.loops.lower import Index, Lowering, broadcast_index, ravel, reshaped
 from farm.compiler.loops.stage import Blocks, Stage, Sweep
+from farm.compiler.loops.tasks import load
 from farm.compiler.loops.terms import (
     Attend,
     Buffer,
@@ -159,23 +160,19 @@ class _Attention:
         return Number(self.dtype, value)
 
 
-def _load(buffer: Buffer, offset: Dim) -> Term:
-    return Load(buffer.dtype, buffer, dims=(offset,))
-
-
-def _over(along: Symbol, count: Dim, combine: Op, body: Term) -> Term:
+def over(along: Symbol, count: Dim, combine: Op, body: Term) -> Term:
     return Reduce(body.dtype, combine, args=(body,), dims=(count,), binds=(along,))
 
 
-def _product(along: Symbol, count: Dim, a: Term, b: Term) -> Term:
+def product_along(along: Symbol, count: Dim, a: Term, b: Term) -> Term:
     return Reduce(a.dtype, ops.Add, True, args=(_mul(a, b),), dims=(count,), binds=(along,))
 
 
-def _weight(score: Term, top: Term) -> Term:
+def weight_of(score: Term, top: Term) -> Term:
     return apply(Decay() if score.dtype is DType.FLOAT32 else ops.Exp, _sub(score, top))
 
 
-def _is(term: Term, value: Dim | float) -> bool:
+def is_plainly(term: Term, value: Dim | float) -> bool:
     return (isinstance(term, Number) and term.value == value) or (
         isinstance(term, Position) and term.dims == (value,)
     )
@@ -208,15 +205,15 @@ class _Task:
 
     @property
     def top(self) -> Term:
-        return _load(self._top, self.i)
+        return load(self._top, self.i)
 
     @property
     def total(self) -> Term:
-        return _load(self._total, self.i)
+        return load(self._total, self.i)
 
     @property
     def sums(self) -> Term:
-        return _load(self._sums, self._at(self._attention.e, self._attention.width))
+        return load(self._sums, self._at(self._attention.e, self._attention.width))
 
     def inverted(self) -> Stage:
         """The stage that replaces each total by its reciprocal."""
@@ -231,7 +228,7 @@ class _Task:
         guard = () if at_most(query + 1, a.queries) or not self._in_lanes else (a.queries - 1 - a.query,)
         of_query = partial(self._of_query, guard)
         ends = [of_query(4, 0), of_query(5, 0)]
-        is_whole = _is(ends[0], 0) and _is(ends[1], a.keys) and parts == 1
+        is_whole = is_plainly(ends[0], 0) and is_plainly(ends[1], a.keys) and parts == 1
         longest = int(min(max(bounds(a.keys)[1], 1), MANY_BLOCK if self._in_lanes else FEW_BLOCK))
         dividing = (n for n in range(longest, longest // 2, -1) if is_whole and a.keys % n == 0)
         length = next(dividing, None) or Symbol("length", 1, longest)
@@ -278,11 +275,11 @@ class _Task:
                     )
                 stages.append(Stage((i,), (Store(own, i, apply(ops.Cast(_I32), end)),)))
                 sees.append(
-                    apply(ops.Less, key, _load(own, i)) if n else apply(ops.LessEqual, _load(own, i), key)
+                    apply(ops.Less, key, load(own, i)) if n else apply(ops.LessEqual, load(own, i), key)
                 )
-                end = apply(ops.Cast(_I64), _over(i, self.height, widest, _load(own, i)))
+                end = apply(ops.Cast(_I64), over(i, self.height, widest, load(own, i)))
             stages.append(Stage((), (Store(limits, n, end),)))
-            found.append(_load(limits, n))
+            found.append(load(limits, n))
         if parts != 1:
             count = apply(ops.Maximum, _sub(found[1], found[0]), Number(_I64, 0))
             passed = (_mul(count, Position(_I64, dims=(part + n,))) for n in range(2))
@@ -294,9 +291,9 @@ class _Task:
         a, i = self._attention, self.i
         # Were the top minus infinity, a block of hidden keys would make the weights NaN.
         top, total = a.number(float(np.finfo(a.dtype.numpy).min)), a.number(0)
-        if not _is(sink, -math.inf):
+        if not is_plainly(sink, -math.inf):
             top = apply(ops.Maximum, top, sink)
-            total = _select(Inside(DType.BOOL, dims=is_first), _weight(sink, top), total)
+            total = _select(Inside(DType.BOOL, dims=is_first), weight_of(sink, top), total)
         return [
             Stage((i,), (Store(self._top, i, top), Store(self._total, i, total))),
             Stage(self._by(a.e), (Store(self._sums, self._at(a.e, a.width), a.number(0)),)),
@@ -333,51 +330,51 @@ class _Task:
                 return term
             copy = self._block(name, block * size)
             body.append(Stage((j, last), (Store(copy, j * size + last, term),)))
-            return _load(copy, j * size + last)
+            return load(copy, j * size + last)
 
         def finished(score: Term, bias: Term) -> Term:
             cap = a.op.softcap
             score = _mul(score, a.number(a.op.scale / (cap or 1)))
             score = _mul(apply(ops.Tanh, score), a.number(cap)) if cap else score
-            score = score if _is(bias, 0) else _add(score, bias)
+            score = score if is_plainly(bias, 0) else _add(score, bias)
             for test in sees:
                 score = _select(test, score, a.number(-math.inf))
             return score
 
         keys = copied("keys", keys, a.d, a.depth)
-        dots = _product(a.d, a.depth, _load(queries, self._at(a.d, a.depth)), keys)
+        dots = product_along(a.d, a.depth, load(queries, self._at(a.d, a.depth)), keys)
         if not self._in_lanes:  # these sums come out of the lanes one by one, so a second stage finishes them
             body.append(Stage((i, j), (Store(scores, at, dots),), prefetches=next_values))
-            dots = _load(scores, at)
+            dots = load(scores, at)
         elif self._varies(bias):  # it lies along the keys, so a stage of its own transposes it
             body.append(Stage((j, i), (Store(scores, at, bias),)))
-            bias = _load(scores, at)
+            bias = load(scores, at)
         body.append(Stage(self._by(j), (Store(scores, at, finished(dots, bias)),)))
 
         length = extent(j)
-        top = apply(Larger(), _over(j, length, Larger(), _load(scores, at)), self.top)
-        body.append(Stage((i,), (Store(shrink, i, _weight(self.top, top)), Store(self._top, i, top))))
-        weight = _weight(_load(scores, at), self.top)
-        total = _add(_mul(self.total, _load(shrink, i)), _over(j, length, ops.Add, weight))
+        top = apply(Larger(), over(j, length, Larger(), load(scores, at)), self.top)
+        body.append(Stage((i,), (Store(shrink, i, weight_of(self.top, top)), Store(self._top, i, top))))
+        weight = weight_of(load(scores, at), self.top)
+        total = _add(_mul(self.total, load(shrink, i)), over(j, length, ops.Add, weight))
         body.append(
             Stage((i,), (Store(scores, at, weight), Store(self._total, i, total)), prefetches=next_block)
         )
-        mixed = _product(j, length, _load(scores, at), copied("values", values, a.e, a.width))
-        sums = _add(_mul(self.sums, _load(shrink, i)), mixed)
+        mixed = product_along(j, length, load(scores, at), copied("values", values, a.e, a.width))
+        sums = _add(_mul(self.sums, load(shrink, i)), mixed)
         body.append(
             Stage(self._by(a.e), (Store(self._sums, self._at(a.e, a.width), sums),), prefetches=next_keys)
         )
         return body
 
 
-def _height(queries: Dim) -> int:
+def block_height(queries: Dim) -> int:
     if not isinstance(queries, int):
         return DYNAMIC_HEIGHT
     return min(HEIGHTS, key=lambda n: -(-queries // n) * (n + 1))  # a task has about a query's overhead
 
 
 def _many_queries(a: _Attention, is_taken: Dim) -> Iterator[Stage]:
-    height, head = _height(a.queries), axis("head", a.heads)
+    height, head = block_height(a.queries), axis("head", a.heads)
     blocks = axis("queries", ceil_divide(a.queries, height) * is_taken)
     task = _Task(a, "many", head, axis("i", height), in_lanes=True)
     valid = axis("i", height if a.queries % height == 0 else minimum(height, a.queries - blocks * height))
@@ -424,15 +421,15 @@ def _few_queries(a: _Attention, queries: Dim) -> Iterator[Stage]:
     head = axis("head", a.heads)
     top, inverse = (Buffer(f"{a.name}_{name}", a.dtype, a.heads) for name in ("top", "inverse"))
     weights = Buffer(f"{a.name}_weights", a.dtype, a.heads * MAX_PARTS)
-    weight, place = _weight(_load(tops, at(head)), _load(top, head)), head * MAX_PARTS + part
-    total = _over(part, parts, ops.Add, _mul(weight, _load(totals, at(head))))
-    mixed = _product(part, parts, _load(weights, place), _load(sums, at(head) * a.width + a.e))
+    weight, place = weight_of(load(tops, at(head)), load(top, head)), head * MAX_PARTS + part
+    total = over(part, parts, ops.Add, _mul(weight, load(totals, at(head))))
+    mixed = product_along(part, parts, load(weights, place), load(sums, at(head) * a.width + a.e))
     combining = [
-        Stage((head,), (Store(top, head, _over(part, parts, Larger(), _load(tops, at(head)))),)),
+        Stage((head,), (Store(top, head, over(part, parts, Larger(), load(tops, at(head)))),)),
         Stage(
             (head,), (Store(weights, place, weight), Store(inverse, head, apply(ops.Div, a.number(1), total)))
         ),
-        Stage((head, a.e), (a.result(head, mixed, _load(inverse, head)),)),
+        Stage((head, a.e), (a.result(head, mixed, load(inverse, head)),)),
     ]
     sweep = Sweep((*a.outer, query), (top, inverse, weights))
     yield from (replace(x.reindex({a.query: query}, x.axes), sweep=sweep) for x in combining)

@@ -66,7 +66,10 @@ def materialised_nodes(graph: Graph, required: Collection[Node]) -> set[Node]:
     stored = {*graph.parameters, *graph.outputs, *required}
     inlined: dict[Node, _Inlined] = {}
     for node in graph.nodes:
-        if isinstance(node.op, ops.Concat | ops.Pack) or node.op.pattern is Pattern.OPAQUE:
+        if (
+            isinstance(node.op, ops.Concat | ops.Pack | ops.AttentionGrad)
+            or node.op.pattern is Pattern.OPAQUE
+        ):
             stored.add(node)
         is_unrolled = isinstance(node.op, WordMatMul) and node.op.is_unrolled
         anchor = node if node.op.pattern in _ANCHORS and not is_unrolled else None
@@ -150,6 +153,8 @@ def _must_store(x: Node, operand: _Inlined, reader: Node, anchor: Node | None) -
     if isinstance(reader.op, ops.Attention) and x is not reader.inputs[0]:
         # A cache may be widened as it is read. A mask has an element for each score, so it is never stored.
         return x in reader.inputs[1:3] and operand.work > 1
+    if isinstance(reader.op, ops.AttentionGrad):
+        return False  # a task copies each of its operands once
     if reader.op.pattern is Pattern.CONTRACTION:
         # Widening the right operand is one instruction for each vector, which a copy would not save.
         widened = isinstance(x.op, ops.Cast) and operand.work == 1

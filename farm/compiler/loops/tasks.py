@@ -68,9 +68,9 @@ class Task:
     def run(self, axes: Sequence[Symbol], *stores: Store, ordered: Symbol | None = None) -> None:
         self._stages.append(Stage(tuple(axes), stores, ordered, within=tuple(self._scopes)))
 
-    def let(self, value: Term) -> Symbol:
+    def let(self, value: Term, most: Dim | None = None) -> Symbol:
         """A symbol for an int64 that is not negative, until the end of the enclosing `repeat` or `when`."""
-        return self._enter(value, is_loop=False)
+        return self._enter(value, is_loop=False, most=most)
 
     @contextmanager
     def repeat(self, count: Term) -> Iterator[Symbol]:
@@ -83,8 +83,8 @@ class Task:
         with self.repeat(cast(condition, DType.INT64)):
             yield
 
-    def _enter(self, value: Term, *, is_loop: bool) -> Symbol:
-        self._scopes.append(Scope(Symbol(f"%scope{next(self._serial)}", 0, None), value, is_loop))
+    def _enter(self, value: Term, *, is_loop: bool, most: Dim | None = None) -> Symbol:
+        self._scopes.append(Scope(Symbol(f"%scope{next(self._serial)}", 0, most), value, is_loop))
         return self._scopes[-1].symbol
 
     def at(self, index: Term, size: Dim, read: Callable[[Symbol], Term]) -> Term:

@@ -1,0 +1,107 @@
+"""From Dynamo's graph to a function: AOTAutograd makes the forward and the backward, and we compile each."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from functools import partial
+from typing import Any
+
+from torch import fx
+from torch._dynamo.backends.common import aot_autograd
+from torch._guards import TracingContext
+
+from farm.client.torch.calls import CompiledPart
+from farm.client.torch.splitting import around, whole
+from farm.errors import FarmError, UsageError
+from farm.formats.torch.converters.attention import DECOMPOSITIONS
+from farm.formats.torch.graphs import Refusal, op_of, read_part, refusals
+from farm.formats.torch.saving import partition
+
+_warned: set[str] = set()
+
+
+@dataclass(frozen=True)
+class Settings:
+    strict: bool = False
+    freeze: bool = False
+    exact: bool = False
+    verify: bool = False
+    profile: bool = False
+
+
+def compile_module(
+    module: fx.GraphModule,
+    examples: Sequence[Any],
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    """`mode` tunes Inductor, and means nothing here."""
+    settings, title = _checked(options or {}), _title(module)
+    compile_each = partial(_compile_graph, settings, title)
+    compiled: Callable[..., Any] = aot_autograd(
+        fw_compiler=partial(compile_each, "forward"),
+        bw_compiler=partial(compile_each, "backward"),
+        inference_compiler=partial(compile_each, ""),
+        partition_fn=partition,
+        decompositions=DECOMPOSITIONS,
+        keep_inference_input_mutations=True,
+    )(module, examples)
+    return compiled
+
+
+def _checked(options: Mapping[str, Any]) -> Settings:
+    names = [field.name for field in fields(Settings)]
+    for name, value in options.items():
+        if name not in names:
+            raise UsageError(
+                f'the option "{name}" is unknown', details=[f"the options are {', '.join(names)}"]
+            )
+        if not isinstance(value, bool):
+            raise UsageError(f'the option "{name}" must be True or False, not {value!r:.80}')
+    return Settings(**options)
+
+
+def _title(module: fx.GraphModule) -> str:
+    """The function that Dynamo was tracing, such as `BertModel.forward`."""
+    context = TracingContext.try_get()
+    codes = [x for x in (context.traced_code if context else ()) if "/torch/_dynamo/" not in x.co_filename]
+    return f"torch.compile: {codes[0].co_qualname}" if codes else "torch.compile"
+
+
+def _compile_graph(settings: Settings, title: str, role: str, module: fx.GraphModule, _: object) -> Any:
+    title = f"{title} ({role})" if role else title
+    arguments, frozen = module.graph.find_nodes(op="placeholder"), set()
+    if settings.freeze and not role and (context := TracingContext.try_get()):
+        frozen = {arguments[n] for n in context.fw_metadata.static_input_indices}
+
+    def compiled(
+        nodes: Sequence[fx.Node], given: Sequence[fx.Node], results: Sequence[fx.Node]
+    ) -> CompiledPart:
+        part = read_part(nodes, given, results, frozen, title, exact=settings.exact)
+        return CompiledPart(part, verify=settings.verify, profile=settings.profile)
+
+    try:
+        function = whole(module, compiled)
+    except Refusal:
+        refused = refusals(module.graph)
+        _report(refused, settings, title)
+        function = around(module, refused, compiled)
+    function._boxed_call = True  # type: ignore[attr-defined]
+    return function
+
+
+def _report(refused: Mapping[fx.Node, str], settings: Settings, title: str) -> None:
+    reasons = {op_of(node): reason for node, reason in reversed(refused.items()) if reason}
+    if settings.strict and reasons:
+        raise FarmError(
+            f"Kernel Farm cannot compile {', '.join(sorted(reasons))}",
+            source=title,
+            details=[f"{op}: {reason}" for op, reason in sorted(reasons.items())],
+            hint='without the option "strict", PyTorch runs these itself',
+        )
+    if new := sorted(reasons.keys() - _warned):
+        _warned.update(new)
+        listed = "; ".join(f"{op} ({reasons[op]})" for op in new)
+        warnings.warn(f"Kernel Farm leaves these ops to PyTorch: {listed}", stacklevel=1)

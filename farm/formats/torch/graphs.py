@@ -1,0 +1,279 @@
+"""Reading the graphs that AOTAutograd makes: first all that can be converted, and then a part at a time."""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._pytree import tree_map
+
+from farm.errors import FarmError
+from farm.formats.source import Source
+from farm.formats.torch.layouts import Layout
+from farm.formats.torch.sizes import check_tensor
+from farm.formats.torch.tracer import Tracer, short_name
+from farm.ir import Dim, DType, Graph, Node, Symbol, TensorType, parameter, topological_order
+
+_COPY = torch.ops.aten.copy_.default
+_ASSERTIONS = ("_assert_tensor_metadata",)  # of what the guards have checked already
+
+
+class Refusal(FarmError):
+    """A node that must be left to eager."""
+
+
+class Size(NamedTuple):
+    """Where a run finds a symbol's value: an argument, or the size or the stride of one of its axes."""
+
+    argument: int
+    method: str | None = None
+    axis: int = 0
+
+
+class View(NamedTuple):
+    """A result that lies in the memory of an argument or, counting on from those, of one of our outputs."""
+
+    base: int
+    layout: Layout | None  # None if it is the base itself
+    offset: Dim = 0
+    dtype: torch.dtype | None = None
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some nodes as one of our graphs, and how a call maps to a run of it."""
+
+    source: Source
+    symbols: dict[Symbol, Size]
+    # The argument behind each input. An input that carries the symbols follows, and then any random key.
+    inputs: list[int]
+    frozen: list[int]  # the argument behind each of the first weights
+    outputs: list[tuple[torch.dtype, Layout] | int]  # a new tensor, or the argument that is written over
+    copies: list[tuple[int, int]]  # arguments that cannot be written in place, each with its output
+    results: list[View | Dim]
+
+    @property
+    def is_random(self) -> bool:
+        return len(self.source.graph.inputs) > len(self.inputs) + 1
+
+
+def value_of(node: fx.Node) -> Any:
+    if node.op == "get_attr":
+        return operator.attrgetter(node.target)(node.graph.owning_module)
+    return node.meta.get("val")
+
+
+def name_of(node: fx.Node) -> str:
+    """The module's path and the op, such as `layers.0.norm/native_layer_norm`."""
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {"": ("",)}
+    path = re.sub(r"^L\['\w+'\]|_modules|\[|\]|'", ".", [*stack.values()][-1][0])
+    return "/".join(filter(None, (re.sub(r"\.+", ".", path).strip("."), node.name)))
+
+
+def op_of(node: fx.Node) -> str:
+    target = getattr(node.target, "overloadpacket", None)
+    return str(target) if target else getattr(node.target, "__name__", str(node.target))
+
+
+def _base(node: fx.Node) -> fx.Node | None:
+    """The node whose memory this one is a view of."""
+    if node.target is operator.getitem:
+        return _base(node.args[0]) if isinstance(value_of(node.args[0]), list | tuple) else None
+    if not isinstance(op := node.target, torch._ops.OpOverload):
+        return None
+    is_view = op.is_view or op is _COPY or short_name(op) == "_unsafe_view"
+    return node.args[0] if is_view else None
+
+
+class _Reader:
+    def __init__(self, arguments: Sequence[fx.Node]) -> None:
+        self.tracer, self.arguments = Tracer(), arguments
+        self.sizes = self.tracer.sizes
+        self.values: dict[fx.Node, Any] = {}
+        self.symbols: dict[Symbol, Size] = {}
+        self.memories: dict[fx.Node, Node] = {}
+        self.assigned: dict[fx.Node, Node] = {}
+
+    def declare_symbols(self) -> None:
+        found = []
+        for n, value in enumerate(map(value_of, self.arguments)):
+            if isinstance(value, torch.SymInt):
+                found.append((value, Size(n)))
+            elif isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested:
+                for method in ("size", "stride"):
+                    found += ((x, Size(n, method, k)) for k, x in enumerate(getattr(value, method)()))
+        # Plain symbols first, so that formulas of them get none of their own.
+        symbolic = (x for x in found if isinstance(x[0], torch.SymInt))
+        for size, origin in sorted(symbolic, key=lambda x: not x[0].node.expr.is_Symbol):
+            if symbol := self.sizes.declare(size):
+                self.symbols[symbol] = origin
+
+    def operand(self, node: fx.Node) -> Any:
+        """The node's fake value, bound to ours. An argument is read only once it is needed."""
+        if node in self.values:
+            return self.values[node]
+        value = value_of(node)
+        if node.op != "get_attr" and isinstance(value, torch.Tensor):
+            check_tensor(value)
+            layout = Layout.of(value, self.sizes)
+            self.memories[node] = parameter(self.sizes.type(value).with_shape(layout.memory), node.name)
+            self.tracer.bind(value, layout.view(self.memories[node]))
+        elif isinstance(value, torch.SymFloat):
+            self.memories[node] = parameter(TensorType(DType.FLOAT64, ()), node.name)
+            self.tracer.bind(value, self.memories[node])
+        return self.values.setdefault(node, value)
+
+    def convert(self, node: fx.Node) -> None:
+        result = value_of(node)
+        if isinstance(result, int | torch.SymInt):
+            self.sizes.dim(result)
+            self.values[node] = result
+            return
+        if node.op == "get_attr" or (
+            isinstance(node.target, torch._ops.OpOverload) and short_name(node.target) in _ASSERTIONS
+        ):
+            return
+        if node.op != "call_function" or (result is None and node.target is not operator.getitem):
+            raise FarmError("it is not supported")
+        args, kwargs = tree_map(
+            lambda x: self.operand(x) if isinstance(x, fx.Node) else x, (node.args, node.kwargs)
+        )
+        self.tracer.name = name_of(node)
+        if node.target is operator.getitem:
+            if node.args[0] in self.arguments:
+                raise FarmError("")
+            self.values[node] = args[0][args[1]]
+        elif node.target is _COPY:
+            self._assign(node, *args[:2])
+        else:
+            self.tracer.apply(node.target, args, kwargs, result)
+            self.values[node] = result
+
+    def _assign(self, node: fx.Node, old: Any, new: Any) -> None:
+        if node.args[0] not in self.memories:
+            raise FarmError("it writes to a tensor that is not an input")
+        self.tracer.apply(torch.ops.aten.copy.default, (old, new), {}, value_of(node))
+        self.values[node] = value_of(node)
+        self.assigned[node.args[0]] = self.tracer.converted(value_of(node))
+
+
+def refusals(graph: fx.Graph) -> dict[fx.Node, str]:
+    """The nodes that must be left to eager, and why. It is empty where eager only passes something on."""
+    arguments = list(graph.find_nodes(op="placeholder"))
+    reader, found = _Reader(arguments), {}
+    reader.declare_symbols()
+    for node in graph.nodes:
+        if node.op in ("placeholder", "output"):
+            continue
+        try:
+            reader.convert(node)
+        except FarmError as error:
+            found[node] = error.message
+            arguments.append(node)
+            reader.declare_symbols()
+    return found
+
+
+def read_part(
+    nodes: Sequence[fx.Node],
+    arguments: Sequence[fx.Node],
+    results: Sequence[fx.Node],
+    frozen: Collection[fx.Node],
+    title: str,
+    *,
+    exact: bool,
+) -> Part:
+    """The `frozen` arguments become weights, unless they are written to."""
+    reader = _Reader(arguments)
+    reader.declare_symbols()
+    for node in nodes:
+        try:
+            reader.convert(node)
+        except FarmError as error:
+            raise Refusal(error.message, place=op_of(node)) from None
+    sizes, positions = reader.sizes, {node: n for n, node in enumerate(arguments)}
+    values: list[Node] = []
+    outputs: list[tuple[torch.dtype, Layout] | int] = []
+
+    def new_output(fake: Any, value: Node, layout: Layout) -> int:
+        values.append(layout.stored(value))
+        outputs.append((fake.dtype, layout))
+        return len(arguments) + len(outputs) - 1
+
+    def result_for(node: fx.Node) -> View | Dim:
+        fake, root = value_of(node), node
+        if node in positions:
+            return View(positions[node], None)
+        if not isinstance(fake, torch.Tensor):
+            return sizes.dim(fake)
+        while root not in positions and (base := _base(root)):
+            root = base
+        whole = value_of(root)
+        if root not in positions:
+            layout = Layout.of(whole, sizes)
+            if not layout.is_dense:  # as when a scatter keeps the strides of a slice
+                fake = whole = value_of(root := node)
+                layout = Layout.row_major(sizes.shape(fake.shape))
+            positions[root] = new_output(whole, reader.tracer.converted(reader.operand(root)), layout)
+        if root is node:
+            return View(positions[root], None)
+        offset = sizes.dim(fake.storage_offset() - whole.storage_offset())
+        return View(positions[root], Layout.of(fake, sizes), offset, fake.dtype)
+
+    returned = list(map(result_for, results))
+    storages = [
+        StorageWeakRef(value_of(x).untyped_storage())
+        for x in reader.memories
+        if isinstance(value_of(x), torch.Tensor)
+    ]
+    copies, overwritten = [], {}
+    for target, value in reader.assigned.items():
+        fake = value_of(target)
+        layout = Layout.of(fake, sizes)
+        if layout.is_dense and storages.count(StorageWeakRef(fake.untyped_storage())) == 1:
+            overwritten[len(outputs)] = reader.memories[target]
+            values.append(layout.stored(value))
+            outputs.append(positions[target])
+        else:
+            copies.append((positions[target], new_output(fake, value, Layout.row_major(layout.shape))))
+
+    used = {*topological_order(values), *overwritten.values()}
+    read = [x for x, memory in reader.memories.items() if memory in used]
+    fixed = [
+        x
+        for x in read
+        if x in frozen
+        and x not in reader.assigned
+        and not reader.memories[x].is_dynamic
+        and Layout.of(value_of(x), sizes).is_dense
+    ]
+    live = [x for x in read if x not in set(fixed)]
+    carrier = parameter(TensorType(DType.BOOL, (0, *reader.symbols)), "sizes")
+    inputs = (*map(reader.memories.__getitem__, live), carrier, *reader.tracer.keys.inputs_for(values))
+    constants = [x for x in reader.tracer.weights if x in used]
+    aliases = tuple((n, inputs.index(memory)) for n, memory in overwritten.items())
+    graph = Graph(
+        inputs, tuple(values), (*map(reader.memories.__getitem__, fixed), *constants), aliases, exact=exact
+    )
+    load = partial(_constant, [None] * len(fixed) + [reader.tracer.weights[x] for x in constants])
+    source = Source(graph, tuple(map(str, range(len(values)))), load, title=title)
+    return Part(
+        source,
+        reader.symbols,
+        [positions[x] for x in live],
+        [positions[x] for x in fixed],
+        outputs,
+        copies,
+        returned,
+    )
+
+
+def _constant(loaders: Sequence[Any], index: int) -> Any:
+    return loaders[index]()

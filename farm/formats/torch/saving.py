@@ -1,0 +1,75 @@
+"""Cutting a training graph into its forward and its backward, and choosing how activations are saved."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import fx
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+from farm.formats.torch.graphs import value_of
+
+aten = torch.ops.aten
+
+
+def partition(joint: fx.GraphModule, examples: Any, **settings: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
+    """What follows from a convolution is saved channels last, as our kernels write and read it."""
+    forward, backward = min_cut_rematerialization_partition(joint, examples, **settings)
+    output, images = forward.graph.output_node(), _images(forward.graph)
+    returned = list(output.args[0])
+    given = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
+    for n, node in enumerate(returned):
+        is_private = n >= settings["num_fwd_outputs"] and node not in returned[: settings["num_fwd_outputs"]]
+        if is_private and node in images and node.name in given:
+            with forward.graph.inserting_before(output):
+                returned[n] = _save_last(node, given[node.name])
+    output.args = (tuple(returned),)
+    for module in (forward, backward):
+        module.recompile()
+    return forward, backward
+
+
+def _images(graph: fx.Graph) -> set[fx.Node]:
+    """Convolutions, and what is computed from them with as many axes."""
+    ranks: dict[fx.Node, int] = {}
+    for node in graph.nodes:
+        value = value_of(node)
+        first = value[0] if isinstance(value, list | tuple) and value else value
+        if isinstance(first, torch.Tensor) and first.device.type == "cpu":
+            follows = any(ranks.get(x) == first.ndim for x in node.all_input_nodes)
+            moves = getattr(node.target, "is_view", False) and node.target not in (
+                aten.alias.default,
+                aten.detach.default,
+            )
+            if node.target is aten.convolution.default or (follows and not moves):
+                ranks[node] = first.ndim
+    return {
+        node for node in ranks if isinstance(value_of(node), torch.Tensor) and value_of(node).is_contiguous()
+    }
+
+
+def _save_last(node: fx.Node, placeholder: fx.Node) -> fx.Node:
+    """The forward's new output. The backward gets the old strides back, in case eager has to read it."""
+    rank, graph = value_of(node).ndim, placeholder.graph
+    saved = _reordered(node, [0, *range(2, rank), 1])
+    readers = list(placeholder.users)
+    placeholder.meta["val"] = value_of(saved)
+    with graph.inserting_before(next(x for x in graph.nodes if x.op != "placeholder")):
+        restored = _reordered(placeholder, [0, rank - 1, *range(1, rank - 1)])
+    for reader in readers:
+        reader.replace_input_with(placeholder, restored)
+    return saved
+
+
+def _reordered(node: fx.Node, order: list[int]) -> fx.Node:
+    """A row-major copy with its axes permuted. Between our own kernels it costs nothing."""
+    for op, args, kwargs in (
+        (aten.permute.default, (order,), {}),
+        (aten.clone.default, (), {"memory_format": torch.contiguous_format}),
+    ):
+        with value_of(node).fake_mode:
+            value = op(value_of(node), *args, **kwargs)
+        node = node.graph.call_function(op, (node, *args), kwargs)
+        node.meta["val"] = value
+    return node
