@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from farm.client.connection import connect, is_remote, on_farm
 from farm.client.prepared import Prepared
 from farm.errors import FarmError, UsageError
-from farm.formats import Dims, Options
+from farm.formats import Dims, Options, is_model
 from farm.ir import DType
 from farm.protocol.messages import Farm, Report, Request
 from farm.runtime.bundle import Bundle
@@ -23,10 +22,11 @@ from farm.runtime.threads import thread_count
 
 if TYPE_CHECKING:
     from onnx import ModelProto
+    from torch.export import ExportedProgram
 
 
 def compile(
-    input: str | os.PathLike[str] | ModelProto | dict[str, Any],
+    input: str | os.PathLike[str] | ModelProto | ExportedProgram | dict[str, Any],
     *,
     dims: Dims | None = None,
     target: str | Sequence[str] = "host",
@@ -39,7 +39,7 @@ def compile(
     seed: int | None = None,
     local_fallback: bool = False,
 ) -> Program:
-    """Compile an ONNX model or an AKG kernel, building only the kernels that the farm lacks.
+    """Compile an ONNX model, a PyTorch program or an AKG kernel, building only the kernels that are new.
 
     The result is kept in FARM_HOME, weights included, unless FARM_KEEP_WEIGHTS is 0.
 
@@ -107,13 +107,10 @@ def checked_options(exact: object, outputs: object, state: object, cache_dtype: 
 def _checked_input(input: object) -> object:
     if isinstance(input, str | os.PathLike):
         return Path(os.path.expanduser(os.fsdecode(input)))  # noqa: PTH111 (it never raises)
-    # Whoever has a ModelProto has imported onnx.
-    if isinstance(input, dict) or (
-        "onnx" in sys.modules and isinstance(input, sys.modules["onnx"].ModelProto)
-    ):
+    if isinstance(input, dict) or is_model(input):
         return input
     raise UsageError(
-        f"expected a path, an onnx.ModelProto or a dict of kernel JSON, not {type(input).__name__}"
+        f"expected a path, a ModelProto, an ExportedProgram or a dict of JSON, not {type(input).__name__}"
     )
 
 

@@ -32,6 +32,7 @@ __all__ = [
     "UnrelatedFile",
     "find_inputs",
     "is_clutter",
+    "is_model",
     "read",
     "read_description",
 ]
@@ -54,6 +55,9 @@ class Reader:
 READERS = (
     # The byte 8 is the protobuf tag of `ir_version`, a model's first field.
     Reader("farm.formats.onnx", (".onnx",), magic=(b"\x08",), classes=("onnx.ModelProto",)),
+    Reader(
+        "farm.formats.torch", (".pt2",), magic=(b"PK\x03\x04",), classes=("torch.export.ExportedProgram",)
+    ),
     Reader("farm.formats.akg", (".json", ".info"), json_keys=("op_desc", "input_desc", "output_desc")),
     Reader("farm.formats.tbe", (".json", ".info"), json_keys=("op_list",)),
 )
@@ -112,6 +116,11 @@ def read(input: object, dims: Dims, options: Options = DEFAULTS) -> Source:
         return with_state(select_outputs(source, options), options)
 
 
+def is_model(value: object) -> bool:
+    """Whether a reader takes this object as it is."""
+    return any(_is_instance(value, name) for reader in READERS for name in reader.classes)
+
+
 def read_description(path: Path) -> GraphKernel | Fusion | None:
     """The ops of an AKG or TBE file, as MindSpore listed them. For any other format, None."""
     module, content = _recognise(path)
@@ -127,7 +136,9 @@ def _recognise(input: object) -> tuple[ModuleType, object]:
     for reader in READERS:
         if any(_is_instance(input, name) for name in reader.classes):
             return import_module(reader.module), input
-    raise FarmError(f"an input must be a path, an onnx.ModelProto or a dict, not {type(input).__name__}")
+    raise FarmError(
+        f"an input must be a path, a ModelProto, an ExportedProgram or a dict, not {type(input).__name__}"
+    )
 
 
 def _recognise_file(path: Path) -> tuple[ModuleType, object]:

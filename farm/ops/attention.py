@@ -109,8 +109,8 @@ class AttentionGrad(Contraction, pattern=Pattern.CONTRACTION):
     def infer(self, *operands: TensorType) -> TensorType:
         if len(operands) != 7:
             raise FarmError(f"it takes 7 operands, not {len(operands)}")
-        queries, keys, values, *others, dy = operands
-        result = Attention(self.scale).infer(queries, keys, values, *others, dy.with_shape(()))
+        queries, keys, values, bias, first, stop, dy = operands
+        result = Attention(self.scale).infer(queries, keys, values, bias, first, stop, dy.with_shape(()))
         if not (
             result == queries == dy and keys == values and dy.rank == 4 and keys.shape[:-2] == dy.shape[:2]
         ):

@@ -62,7 +62,7 @@ class Workspace:
 
     def __init__(self, executable: Executable, threads: int) -> None:
         self._executable = executable
-        self.threads, self.openmp = threads, tuple[int, ...]()
+        self.threads, self.openmp = threads, tuple[int | None, ...]()
         assembly = executable.assembly
         self._registers = (ctypes.c_int64 * len(assembly.registers)).from_buffer_copy(assembly.registers)
         self._blocks: dict[int, Array] = {}  # the arena, the cells and the scratch, by address

@@ -157,7 +157,7 @@ class Program:
         }
         return named, results[len(interface.outputs) :]
 
-    def _run_at(self, arguments: list[int], threads: int, openmp: tuple[int, ...]) -> None:
+    def _run_at(self, arguments: list[int], threads: int, openmp: tuple[int | None, ...]) -> None:
         """Run on a CPU, with `arguments` as `Workspace.run` takes them. The caller has checked them."""
         workspace, recyclers = self._take_workspace()
         assert isinstance(workspace, Workspace)

@@ -30,7 +30,7 @@ class Runner:
         self.pool = cache(self._start_pool)
         os.register_at_fork(after_in_child=self.pool.cache_clear)  # a child has none of the threads
 
-    def _start_pool(self, threads: int, openmp: tuple[int, ...] = ()) -> int:
+    def _start_pool(self, threads: int, openmp: tuple[int | None, ...] = ()) -> int:
         """The address of a pool of this many threads, counting the caller's. They may be OpenMP's."""
         memory = allocate(POOL_LINE * (POOL_LINES + threads + 1))
         memory.fill(0)

@@ -241,3 +241,15 @@ def test_elements_a_few_apart(step, target):
     x = np.arange(193, dtype=np.float32)
     every = ops.Slice((0 if step > 0 else 192,), (step,), x[::step].shape)
     np.testing.assert_array_equal(run_formula(every, target, x), x[::step])
+
+
+@each_target
+@pytest.mark.parametrize("size", [1, 2, 4])
+@pytest.mark.parametrize("width", [1, 3, 4, 7, 12])
+def test_the_zeros_around_a_quotient_are_not_divided(target, size, width):
+    def formula(a, b):
+        return ops.pad(a * b, (width,), (0,)) + ops.pad(a / b, (0,), (width,))
+
+    a, b = normal(2, size)
+    expected = np.pad(a * b, (width, 0)) + np.pad(a / b, (0, width))
+    np.testing.assert_allclose(run_formula(formula, target, a, b), expected, rtol=1e-6)

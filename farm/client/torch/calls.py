@@ -24,7 +24,7 @@ _KEPT_SHAPES = 256
 
 
 @cache
-def _team() -> tuple[int, ...]:
+def _team() -> tuple[int | None, ...]:
     """PyTorch's OpenMP, whose threads run our loops too. Two pools would spin on each other's cores."""
     library = ctypes.CDLL(torch._C.__file__)
     is_there = all(hasattr(library, name) for name in OPENMP_FUNCTIONS)

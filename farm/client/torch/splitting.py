@@ -38,7 +38,8 @@ def whole(module: fx.GraphModule, compile: Compile) -> Boxed:
 
 
 def around(module: fx.GraphModule, refused: Collection[fx.Node], compile: Compile) -> Boxed:
-    graph, new = fx.Graph(), {}
+    graph = fx.Graph()
+    new: dict[fx.Node, fx.Node] = {}
     sizes: list[fx.Node] = []  # the integers so far, one of which may be all that gives a symbol's value
 
     def copy(node: fx.Node) -> None:

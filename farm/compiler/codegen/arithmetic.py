@@ -35,7 +35,8 @@ def _larger(a: Value, b: Value) -> Value:
 
 def _divide(a: Value, b: Value) -> Value:
     if a.dtype.is_float:
-        return a / b
+        # Where later code zeroes some lanes, LLVM 22 would zero the operands instead, and leave 0 / 0.
+        return quotient.intrinsic("arithmetic.fence") if (quotient := a / b).lanes > 1 else quotient
     # The two divisors that trap: zero, and -1 under the most negative number.
     negates = b.equals(-1) if a.dtype.is_signed else b.differs(b)
     quotient = a / (b.equals(0) | negates).select(1, b)

@@ -62,7 +62,7 @@ class Call:
         ]
 
 
-Table: TypeAlias = Converters["Node | Sequence[Node | None]"]
+Table: TypeAlias = Converters["Node | Sequence[Node]"]
 
 
 def typed(x: Value, dtype: DType) -> Node:

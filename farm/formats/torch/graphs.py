@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Collection, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
 from farm.errors import FarmError
 from farm.formats.source import Source
@@ -72,6 +73,8 @@ def value_of(node: fx.Node) -> Any:
 
 def name_of(node: fx.Node) -> str:
     """The module's path and the op, such as `layers.0.norm/native_layer_norm`."""
+    if "label" in node.meta:
+        return str(node.meta["label"])
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {"": ("",)}
     path = re.sub(r"^L\['\w+'\]|_modules|\[|\]|'", ".", [*stack.values()][-1][0])
     return "/".join(filter(None, (re.sub(r"\.+", ".", path).strip("."), node.name)))
@@ -82,17 +85,31 @@ def op_of(node: fx.Node) -> str:
     return str(target) if target else getattr(node.target, "__name__", str(node.target))
 
 
+def _memory_of(node: fx.Node) -> set[StorageWeakRef]:
+    return {StorageWeakRef(x.untyped_storage()) for x in _tensors([node])}
+
+
+def _tensors(nodes: Iterable[fx.Node]) -> list[Any]:
+    return [x for x in tree_leaves([value_of(node) for node in nodes]) if isinstance(x, torch.Tensor)]
+
+
 def _base(node: fx.Node) -> fx.Node | None:
     """The node whose memory this one is a view of."""
     if node.target is operator.getitem:
-        return _base(node.args[0]) if isinstance(value_of(node.args[0]), list | tuple) else None
-    if not isinstance(op := node.target, torch._ops.OpOverload):
+        return _base(node.args[0])
+    first = node.args[0] if node.args else None
+    if not isinstance(first, fx.Node):
         return None
-    is_view = op.is_view or op is _COPY or short_name(op) == "_unsafe_view"
-    return node.args[0] if is_view else None
+    # Some ops return views without saying so.
+    is_view = (
+        node.target is _COPY or getattr(node.target, "is_view", False) or _memory_of(node) & _memory_of(first)
+    )
+    return first if is_view else None
 
 
-class _Reader:
+class GraphReader:
+    """Converts nodes in order. One that it has not converted is an argument, and becomes a parameter."""
+
     def __init__(self, arguments: Sequence[fx.Node]) -> None:
         self.tracer, self.arguments = Tracer(), arguments
         self.sizes = self.tracer.sizes
@@ -165,9 +182,9 @@ class _Reader:
 
 
 def refusals(graph: fx.Graph) -> dict[fx.Node, str]:
-    """The nodes that must be left to eager, and why. It is empty where eager only passes something on."""
+    """The nodes that must be left to eager, and why. There is no reason for work that needs no kernel."""
     arguments = list(graph.find_nodes(op="placeholder"))
-    reader, found = _Reader(arguments), {}
+    reader, found = GraphReader(arguments), {}
     reader.declare_symbols()
     for node in graph.nodes:
         if node.op in ("placeholder", "output"):
@@ -175,7 +192,7 @@ def refusals(graph: fx.Graph) -> dict[fx.Node, str]:
         try:
             reader.convert(node)
         except FarmError as error:
-            found[node] = error.message
+            found[node] = error.message if _tensors([node, *node.all_input_nodes]) else ""
             arguments.append(node)
             reader.declare_symbols()
     return found
@@ -191,7 +208,7 @@ def read_part(
     exact: bool,
 ) -> Part:
     """The `frozen` arguments become weights, unless they are written to."""
-    reader = _Reader(arguments)
+    reader = GraphReader(arguments)
     reader.declare_symbols()
     for node in nodes:
         try:
@@ -228,16 +245,12 @@ def read_part(
         return View(positions[root], Layout.of(fake, sizes), offset, fake.dtype)
 
     returned = list(map(result_for, results))
-    storages = [
-        StorageWeakRef(value_of(x).untyped_storage())
-        for x in reader.memories
-        if isinstance(value_of(x), torch.Tensor)
-    ]
+    storages = Counter(storage for x in reader.memories for storage in _memory_of(x))
     copies, overwritten = [], {}
     for target, value in reader.assigned.items():
         fake = value_of(target)
         layout = Layout.of(fake, sizes)
-        if layout.is_dense and storages.count(StorageWeakRef(fake.untyped_storage())) == 1:
+        if layout.is_dense and all(storages[x] == 1 for x in _memory_of(target)):
             overwritten[len(outputs)] = reader.memories[target]
             values.append(layout.stored(value))
             outputs.append(positions[target])

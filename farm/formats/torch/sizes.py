@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable
 from functools import reduce
 from typing import Any
@@ -22,8 +23,8 @@ _FORMULAS: dict[str, Callable[..., Dim]] = {
     "Max": lambda *sizes: reduce(maximum, sizes),
     "Min": lambda *sizes: reduce(minimum, sizes),
     "CeilDiv": ceil_divide,
-    **dict.fromkeys(("FloorDiv", "CleanDiv"), lambda a, b: a // b),
-    **dict.fromkeys(("Mod", "PythonMod"), lambda a, b: a % b),
+    **dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv),
+    **dict.fromkeys(("Mod", "PythonMod"), operator.mod),
 }
 
 

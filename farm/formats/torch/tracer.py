@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch._decomp import decomposition_table
+from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -80,7 +81,8 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
         return node
 
     def __torch_dispatch__(self, op: Any, _: object, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        result = op(*args, **(kwargs or {}))
+        with enable_python_dispatcher():  # without it, some rules for shapes fix the symbols' values
+            result = op(*args, **(kwargs or {}))
         if any(isinstance(x, torch.Tensor) for x in tree_leaves(result)):  # and not a question about sizes
             self.apply(op, args, kwargs or {}, result)
         return result
@@ -115,8 +117,8 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
             raise FarmError("it is not supported")
         self._open.append(op)
         try:
-            with detect_fake_mode(results), self:
-                found = formula(*args, **kwargs)
+            with detect_fake_mode(results), enable_python_dispatcher(), self:
+                found = formula(*(list(x) if isinstance(x, list) else x for x in args), **kwargs)
         except FarmError as error:
             if outermost and error.place:
                 raise FarmError(f"it needs {error.place}: {error.message}") from None

@@ -13,7 +13,7 @@ from farm.ir import Dim, DType, Node, broadcast_shapes
 CONVERTERS: Table = Converters()
 
 _ERROR = ops.OutOfRange.ERROR
-_COMBINES = {
+_COMBINES: dict[str | None, ops.Combine] = {
     **dict.fromkeys(("add", "sum", "mean"), ops.Combine.ADD),
     **dict.fromkeys(("multiply", "prod"), ops.Combine.MULTIPLY),
     "amax": ops.Combine.MAXIMUM,
@@ -94,7 +94,8 @@ def scatter(
     result = combined(x, updates, _COMBINES["add" if call.op == "scatter_add" else how])
     if how != "mean":
         return result
-    counts = combined(*(ops.broadcast(ops.like(1, x), y.shape) for y in (x, updates)), ops.Combine.ADD)
+    old, new = (ops.broadcast(ops.like(1, x), y.shape) for y in (x, updates))
+    counts = combined(old, new, ops.Combine.ADD)
     return result / counts if x.dtype.is_float else ops.floor_divide(result, counts)
 
 

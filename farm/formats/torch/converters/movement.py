@@ -145,7 +145,8 @@ def slice_scatter(
     if step == 1:  # which can write in place
         return ops.UpdateSlice(axis)(x, part, ops.dim_value(first, DType.INT64))
     marks = ops.broadcast(ops.constant(1, DType.BOOL), part.shape)
-    return ops.where(*(_spread(y, axis, first, fixed(step), size) for y in (marks, part)), x)
+    marks, part = (_spread(y, axis, first, fixed(step), size) for y in (marks, part))
+    return ops.where(marks, part, x)
 
 
 @CONVERTERS.add("select_scatter")

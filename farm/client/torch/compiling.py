@@ -32,13 +32,9 @@ class Settings:
 
 
 def compile_module(
-    module: fx.GraphModule,
-    examples: Sequence[Any],
-    options: Mapping[str, Any] | None = None,
-    mode: str | None = None,
+    module: fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any]
 ) -> Callable[..., Any]:
-    """`mode` tunes Inductor, and means nothing here."""
-    settings, title = _checked(options or {}), _title(module)
+    settings, title = _checked(options), _title(module)
     compile_each = partial(_compile_graph, settings, title)
     compiled: Callable[..., Any] = aot_autograd(
         fw_compiler=partial(compile_each, "forward"),
@@ -93,7 +89,7 @@ def _compile_graph(settings: Settings, title: str, role: str, module: fx.GraphMo
 
 
 def _report(refused: Mapping[fx.Node, str], settings: Settings, title: str) -> None:
-    reasons = {op_of(node): reason for node, reason in reversed(refused.items()) if reason}
+    reasons = {op_of(node): reason for node, reason in refused.items() if reason}
     if settings.strict and reasons:
         raise FarmError(
             f"Kernel Farm cannot compile {', '.join(sorted(reasons))}",
