@@ -37,7 +37,7 @@ def rewrite(graph: Graph) -> tuple[Graph, list[Node]]:
         graph = simplify(use_integers(graph, constant_nodes(graph)))
     for each in () if graph.exact else (fold_requantisation, fold_scales, flush_subnormals):
         graph = each(graph, wide_constants(graph))
-    graph = lower_convolutions(graph, () if graph.exact else wide_constants(graph))
+    graph = lower_convolutions(graph, constant_nodes(graph))
     for each in (pack_matrices, _rewrite_bodies):
         graph = each(graph, constant_nodes(graph))
     return hoist_constants(narrow_concatenations(graph))

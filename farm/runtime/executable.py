@@ -10,6 +10,7 @@ from farm.errors import FarmError
 from farm.ir import Array, Symbol
 from farm.ir.dim_text import parse_dim
 from farm.ir.dims import evaluate
+from farm.ir.lazy import cached_property
 from farm.ir.reasons import filled
 from farm.runtime.abi import ENTRY, Frame, Status, Stop, status_error
 from farm.runtime.assembler import ARENA, ARGUMENTS, Assembly, Tally, too_large
@@ -17,7 +18,7 @@ from farm.runtime.bundle import Code
 from farm.runtime.libc import math_table
 from farm.runtime.loader import Image
 from farm.runtime.memory import KEPT_BYTES, SLACK, address, allocate, dense
-from farm.runtime.plan import DimText, Launch, Require, Routine
+from farm.runtime.plan import DimText, Launch, Require, Routine, Space
 from farm.runtime.runner import load_runner
 from farm.runtime.targets import Target, baseline_of
 
@@ -56,6 +57,13 @@ class Executable:
             clock=clock,
         )
 
+    @cached_property
+    def last_uses(self) -> list[tuple[int, int]]:
+        """In a routine with no loop: each input's last instruction, and its position. The latest is first."""
+        launches = ((n, x) for n, x in self.assembly.origins.items() if isinstance(x, Launch))
+        last = {b.index: n for n, x in launches for b in (*x.inputs, *x.outputs) if b.space is Space.INPUT}
+        return sorted(((n, index) for index, n in last.items()), reverse=True)
+
 
 class Workspace:
     """Registers and memory, for one run at a time. The memory grows as runs need it."""
@@ -74,9 +82,10 @@ class Workspace:
             registers=ctypes.addressof(self._registers),
         )
 
-    def run(self, arguments: list[Any]) -> None:
+    def run(self, arguments: list[Any], paused: Callable[[int], None] | None = None) -> None:
         """Run the routine. `arguments` are the symbols' values, and then the inputs' and outputs' addresses.
 
+        Every few milliseconds, `paused` gets the number of the next instruction.
         The workspace cannot be reused if this raises.
         """
         runner, frame, registers = self._executable.runner, self._frame, self._registers
@@ -84,7 +93,10 @@ class Workspace:
         frame.threads, frame.pool = self.threads, runner.pool(self.threads, self.openmp)
         frame.counter = 0
         while status := runner.run(ctypes.addressof(frame)):
-            if status == Stop.NEEDS_MEMORY:
+            if status == Stop.PAUSED:
+                if paused:
+                    paused(frame.counter)
+            elif status == Stop.NEEDS_MEMORY:
                 self._grow(*self._operands())
             elif status == Status.NEEDS_SCRATCH:
                 frame.scratch, frame.scratch_size = self._enlarged(frame.scratch or 0, frame.scratch_needed)
@@ -96,7 +108,7 @@ class Workspace:
                     f"the bundle's runner does not know the opcode {opcode}",
                     hint="build it again with farm submit",
                 )
-            elif status != Stop.PAUSED:
+            else:
                 origin = self._executable.assembly.origins[frame.counter]
                 raise (
                     self._unmet(origin)
@@ -104,12 +116,16 @@ class Workspace:
                     else blaming(origin, status_error(status))
                 )
 
+    @property
+    def is_large(self) -> bool:
+        return self._held > KEPT_BYTES
+
     def has_been_too_large(self) -> bool:
         """Whether the latest runs needed little of much memory. Call it after each run.
 
         It makes the blocks seem empty, so that the next run asks again for as much as it needs.
         """
-        if self._held <= KEPT_BYTES:
+        if not self.is_large:
             return False
         needed, self._frame.scratch_size = self._frame.scratch_size, 0
         for place in (ARENA, *self._executable.assembly.cells.values()):

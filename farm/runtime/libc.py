@@ -12,7 +12,7 @@ from farm.errors import FarmError
 from farm.runtime.abi import MATH_FUNCTIONS
 
 libc = ctypes.CDLL(None, use_errno=True)
-libc.mprotect.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+libc.mprotect.argtypes = libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 libc.pthread_create.argtypes = (ctypes.c_void_p,) * 4
 _clear_cache = ctypes.CDLL("libgcc_s.so.1")["__clear_cache"]  # NumPy needs this library too
 _clear_cache.argtypes = (ctypes.c_void_p,) * 2

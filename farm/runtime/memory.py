@@ -18,6 +18,7 @@ import numpy as np
 from farm.errors import FarmError
 from farm.ir import Array
 from farm.ir.types import MAX_BYTES
+from farm.runtime.libc import libc
 
 ALIGNMENT = 64  # a cache line, and the widest vector
 # Memory that is kept for the next run is given back if it is over so many bytes, and so many times the need.
@@ -61,6 +62,13 @@ def allocate(size: int) -> Array:
         raise FarmError(f"cannot allocate {size:,} bytes of memory") from None
     start = -address(block) % alignment
     return block[start : start + size]
+
+
+def ask_for_huge_pages(start: int, size: int) -> None:
+    """For memory that another allocator has just given. It is only advice, so a refusal is ignored."""
+    if size >= 2 * _HUGE_PAGE:
+        first = aligned(start, mmap.PAGESIZE)
+        libc.madvise(first, start + size - first, mmap.MADV_HUGEPAGE)
 
 
 def on_huge_pages(arrays: Sequence[Array]) -> Sequence[Array]:

@@ -157,14 +157,6 @@ class Program:
         }
         return named, results[len(interface.outputs) :]
 
-    def _run_at(self, arguments: list[int], threads: int, openmp: tuple[int | None, ...]) -> None:
-        """Run on a CPU, with `arguments` as `Workspace.run` takes them. The caller has checked them."""
-        workspace, recyclers = self._take_workspace()
-        assert isinstance(workspace, Workspace)
-        workspace.threads, workspace.openmp = threads, openmp
-        workspace.run(arguments)
-        self._idle.append((workspace, recyclers))
-
     @cached_property
     def _target(self) -> Target:
         """The target or variant, chosen on first use, so that a program for another machine can be saved."""

@@ -4,39 +4,59 @@ from __future__ import annotations
 
 import ctypes
 import weakref
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from farm.client.compilation import compile_source
+from farm.client.torch.settings import Settings
 from farm.formats.torch.graphs import Part, View
 from farm.formats.torch.layouts import Layout
 from farm.formats.torch.tracer import array_of
-from farm.ir import Array, Dim
+from farm.ir import Array
 from farm.ir.dims import evaluate
 from farm.runtime.abi import OPENMP_FUNCTIONS
+from farm.runtime.executable import Workspace
 from farm.runtime.libc import function_addresses
+from farm.runtime.memory import ask_for_huge_pages
 from farm.runtime.program import Program
 
 _KEPT_SHAPES = 256
+_CPU = torch.device("cpu")
 
 
 @cache
-def _team() -> tuple[int | None, ...]:
+def _openmp() -> tuple[int | None, ...]:
     """PyTorch's OpenMP, whose threads run our loops too. Two pools would spin on each other's cores."""
     library = ctypes.CDLL(torch._C.__file__)
     is_there = all(hasattr(library, name) for name in OPENMP_FUNCTIONS)
     return tuple(function_addresses(library, OPENMP_FUNCTIONS)) if is_there else ()
 
 
+class _Strided(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+class _Shaped(NamedTuple):
+    """A part's layouts at one set of sizes, in plain numbers."""
+
+    unchecked: list[tuple[int, _Strided]]
+    outputs: list[int | tuple[torch.dtype, _Strided]]
+    results: list[int | tuple[int, _Strided | None, int, torch.dtype]]
+
+
 class CompiledPart:
-    def __init__(self, part: Part, *, verify: bool, profile: bool) -> None:
-        self._part, self._verify, self._profile = part, verify, profile
+    def __init__(self, part: Part, settings: Settings, *, is_training: bool) -> None:
+        self._part, self._settings, self._is_training = part, settings, is_training
         graph = part.source.graph
         self._symbols = [part.symbols[symbol] for symbol in graph.symbols]
-        self._numbers = [n for n, x in zip(part.inputs, graph.inputs, strict=False) if not x.rank]
+        self._scalars = [n for n, x in zip(part.inputs, graph.inputs, strict=False) if not x.rank]
+        kept = {x.base for x in part.results if isinstance(x, View)} | {n for n, _ in part.copies}
+        self._droppable = {index: n for index, n in enumerate(part.inputs) if n not in kept}
         self._programs: dict[tuple[int, ...], tuple[list[int], Program]] = {}
         self._shaped = lru_cache(_KEPT_SHAPES)(self._shape)
 
@@ -46,56 +66,69 @@ class CompiledPart:
         sizes = tuple(
             tensors[n] if way is None else getattr(tensors[n], way)(axis) for n, way, axis in self._symbols
         )
-        outputs, results = self._shaped(sizes)
-        for n in self._numbers:
+        shaped = self._shaped(sizes)
+        for n in self._scalars:
             if isinstance(tensors[n], float):
-                tensors[n] = torch.tensor(tensors[n], dtype=torch.float64, device="cpu")
-        if outputs:
-            program, first = self._program(tensors), len(tensors)
-            tensors += [
-                tensors[x] if isinstance(x, int) else torch.empty_strided(*x[:2], dtype=x[2], device="cpu")
-                for x in outputs
-            ]
-            inputs = [*(tensors[n].data_ptr() for n in part.inputs), 0]
-            if part.is_random:
-                key = torch.empty(2, dtype=torch.int64, device="cpu").random_()
-                inputs.append(key.data_ptr())
-            addresses = [*sizes, *inputs, *(x.data_ptr() for x in tensors[first:])]
-            program._run_at(addresses, torch.get_num_threads(), _team())
+                tensors[n] = torch.tensor(tensors[n], dtype=torch.float64, device=_CPU)
+        for n, layout in shaped.unchecked:
+            tensors[n] = _restrided(tensors[n], layout)
+        if shaped.outputs:
+            first = len(tensors)
+            tensors += [tensors[x] if isinstance(x, int) else _empty(*x) for x in shaped.outputs]
+            self._run(sizes, tensors, first)
         for target, source in part.copies:
             tensors[target].detach().copy_(tensors[source])
-        return [
-            x if isinstance(x, int) else tensors[x[0]] if x[1] is None else _view(tensors[x[0]], *x[1:])
-            for x in results
-        ]
+        return [x if isinstance(x, int) else _view(tensors[x[0]], *x[1:]) for x in shaped.results]
 
-    def _shape(self, sizes: tuple[int, ...]) -> tuple[list[Any], list[Any]]:
-        """The part's outputs and results at these sizes, in plain numbers."""
-        values = dict(zip(self._part.source.graph.symbols, sizes, strict=True))
+    def _run(self, sizes: Sequence[int], tensors: list[Any], first_output: int) -> None:
+        part, program = self._part, self._program([tensors[n] for n in self._part.frozen])
+        inputs = [*(tensors[n].data_ptr() for n in part.inputs), 0]
+        if part.is_random:
+            key = torch.empty(2, dtype=torch.int64, device=_CPU).random_()
+            inputs.append(key.data_ptr())
+        uses = program._executable.last_uses.copy()
 
-        def number(dim: Dim) -> int:
-            return evaluate(dim, values)
+        def drop_finished(instruction: int) -> None:
+            """A backward frees each activation as soon as it is done with it."""
+            while uses and uses[-1][0] < instruction:
+                if (n := self._droppable.get(uses.pop()[1])) is not None:
+                    tensors[n] = None
 
-        def numbers(layout: Layout) -> tuple[list[int], list[int]]:
-            return list(map(number, layout.shape)), list(map(number, layout.strides))
+        workspace, _ = taken = program._take_workspace()
+        assert isinstance(workspace, Workspace)
+        workspace.threads, workspace.openmp = torch.get_num_threads(), _openmp()
+        workspace.run([*sizes, *inputs, *(x.data_ptr() for x in tensors[first_output:])], drop_finished)
+        # Were they kept, the arenas of a forward and of its backward would add to the step's peak.
+        if self._settings.profile or not (self._is_training and workspace.is_large):
+            program._idle.append(taken)
 
-        outputs = [x if isinstance(x, int) else (*numbers(x[1]), x[0]) for x in self._part.outputs]
-        results = [
-            (x.base, x.layout and numbers(x.layout), number(x.offset), x.dtype)
-            if isinstance(x, View)
-            else number(x)
-            for x in self._part.results
-        ]
-        return outputs, results
+    def _shape(self, sizes: tuple[int, ...]) -> _Shaped:
+        part = self._part
+        values = dict(zip(part.source.graph.symbols, sizes, strict=True))
 
-    def _program(self, arguments: list[Any]) -> Program:
+        def numbers(layout: Layout) -> _Strided:
+            return _Strided(
+                *(tuple(evaluate(x, values) for x in dims) for dims in (layout.shape, layout.strides))
+            )
+
+        return _Shaped(
+            [(n, numbers(layout)) for n, layout in part.unchecked],
+            [x if isinstance(x, int) else (x[0], numbers(x[1])) for x in part.outputs],
+            [
+                (x.base, numbers(x.layout) if x.layout else None, evaluate(x.offset, values), x.dtype)
+                if isinstance(x, View)
+                else evaluate(x, values)
+                for x in part.results
+            ],
+        )
+
+    def _program(self, weights: list[Any]) -> Program:
         """Modules of one class share a graph, so each set of frozen weights has a program of its own."""
-        weights = [arguments[n] for n in self._part.frozen]
         key = tuple(map(id, weights))
         state = [number for x in weights for number in (x.data_ptr(), 0 if x.is_inference() else x._version)]
         if (found := self._programs.get(key)) is None or found[0] != state:
-            if found is None and weights:
-                weakref.finalize(weights[0], self._programs.pop, key, None)
+            for weight in weights if found is None else ():
+                weakref.finalize(weight, self._programs.pop, key, None).atexit = False
             found = self._programs[key] = state, self._build(weights)
         return found[1]
 
@@ -105,18 +138,35 @@ class CompiledPart:
         def weight(n: int) -> Array:
             if n >= len(weights):
                 return source.weight(n)
-            return array_of(weights[n].as_strided((weights[n].numel(),), (1,))).reshape(
-                source.graph.weights[n].shape
-            )
+            memory = weights[n].as_strided((weights[n].numel(),), (1,))
+            return array_of(memory).reshape(source.graph.weights[n].shape)
 
-        program = Program(compile_source(replace(source, weight=weight), verify=self._verify))
-        if self._profile:
-            from farm.client.torch.profiles import profiled
+        program = Program(compile_source(replace(source, weight=weight), verify=self._settings.verify))
+        if not self._settings.profile:
+            return program
+        from farm.client.torch.profiles import profiled
 
-            return profiled(program, source.title)
-        return program
+        return profiled(program, source.title)
 
 
-def _view(base: Any, layout: tuple[list[int], list[int]], offset: int, dtype: torch.dtype) -> Any:
+def _empty(dtype: torch.dtype, layout: _Strided) -> Any:
+    tensor = torch.empty_strided(*layout, dtype=dtype, device=_CPU)
+    # Faulting in small pages takes longer than most kernels take to fill them.
+    ask_for_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    return tensor
+
+
+def _restrided(tensor: Any, layout: _Strided) -> Any:
+    if tensor.stride() == layout.strides:
+        return tensor
+    # Along an expanded axis, one element stands for all.
+    first = tuple(slice(None if step else 1) for step in layout.strides)
+    (copy := _empty(tensor.dtype, layout))[first] = tensor[first]
+    return copy
+
+
+def _view(base: Any, layout: _Strided | None, offset: int, dtype: torch.dtype) -> Any:
+    if layout is None:
+        return base
     view = base.as_strided(*layout, base.storage_offset() + offset)
     return view if dtype == base.dtype else view.view(dtype)

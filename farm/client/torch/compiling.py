@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any
 
@@ -13,8 +12,9 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._guards import TracingContext
 
 from farm.client.torch.calls import CompiledPart
+from farm.client.torch.settings import Settings
 from farm.client.torch.splitting import around, whole
-from farm.errors import FarmError, UsageError
+from farm.errors import FarmError
 from farm.formats.torch.converters.attention import DECOMPOSITIONS
 from farm.formats.torch.graphs import Refusal, op_of, read_part, refusals
 from farm.formats.torch.saving import partition
@@ -22,19 +22,10 @@ from farm.formats.torch.saving import partition
 _warned: set[str] = set()
 
 
-@dataclass(frozen=True)
-class Settings:
-    strict: bool = False
-    freeze: bool = False
-    exact: bool = False
-    verify: bool = False
-    profile: bool = False
-
-
 def compile_module(
     module: fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any]
 ) -> Callable[..., Any]:
-    settings, title = _checked(options), _title(module)
+    settings, title = Settings.of(options), _title(module)
     compile_each = partial(_compile_graph, settings, title)
     compiled: Callable[..., Any] = aot_autograd(
         fw_compiler=partial(compile_each, "forward"),
@@ -45,18 +36,6 @@ def compile_module(
         keep_inference_input_mutations=True,
     )(module, examples)
     return compiled
-
-
-def _checked(options: Mapping[str, Any]) -> Settings:
-    names = [field.name for field in fields(Settings)]
-    for name, value in options.items():
-        if name not in names:
-            raise UsageError(
-                f'the option "{name}" is unknown', details=[f"the options are {', '.join(names)}"]
-            )
-        if not isinstance(value, bool):
-            raise UsageError(f'the option "{name}" must be True or False, not {value!r:.80}')
-    return Settings(**options)
 
 
 def _title(module: fx.GraphModule) -> str:
@@ -76,7 +55,7 @@ def _compile_graph(settings: Settings, title: str, role: str, module: fx.GraphMo
         nodes: Sequence[fx.Node], given: Sequence[fx.Node], results: Sequence[fx.Node]
     ) -> CompiledPart:
         part = read_part(nodes, given, results, frozen, title, exact=settings.exact)
-        return CompiledPart(part, verify=settings.verify, profile=settings.profile)
+        return CompiledPart(part, settings, is_training=bool(role))
 
     try:
         function = whole(module, compiled)

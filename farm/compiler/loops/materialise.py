@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 from farm import ops
 from farm.compiler.loops.lower import APPROXIMATED
-from farm.compiler.loops.matmuls import WordMatMul
+from farm.compiler.loops.matmuls import LongMatMul, WordMatMul
 from farm.ir import DType, Graph, Node, Op, Pattern
 from farm.ir.dims import typical
 
@@ -153,8 +153,8 @@ def _must_store(x: Node, operand: _Inlined, reader: Node, anchor: Node | None) -
     if isinstance(reader.op, ops.Attention) and x is not reader.inputs[0]:
         # A cache may be widened as it is read. A mask has an element for each score, so it is never stored.
         return x in reader.inputs[1:3] and operand.work > 1
-    if isinstance(reader.op, ops.AttentionGrad):
-        return False  # a task copies each of its operands once
+    if isinstance(reader.op, ops.AttentionGrad | LongMatMul):
+        return operand.work >= EXPENSIVE  # a task copies its operands anyway
     if reader.op.pattern is Pattern.CONTRACTION:
         # Widening the right operand is one instruction for each vector, which a copy would not save.
         widened = isinstance(x.op, ops.Cast) and operand.work == 1

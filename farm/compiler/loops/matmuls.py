@@ -20,6 +20,9 @@ from farm.ir.target import DotProduct, Target
 
 PACKING_ROWS = 16  # a MatMul with fewer rows cannot repay a copy of its right operand
 CACHED_BYTES = 1 << 17  # a decoded matrix up to this size is copied whole, and a larger one panel by panel
+LONG_STEPS = 6144  # from here on, a panel of the right operand outgrows the second-level cache
+# Threads share a long product's tiles, of about this size, and then its sum, in parts of at least this.
+LONG_TILE, PART_STEPS, ENOUGH_PARTS = 1 << 16, 1024, 32
 MAX_UNROLLED = 32  # products in an integer sum that lies within a sum of floats
 
 
@@ -35,6 +38,18 @@ class WordMatMul(Op):
     def infer(self, a: TensorType, words: TensorType) -> TensorType:
         batch = broadcast_shapes(a.shape[:-2], words.shape[:-2])
         return TensorType(DType.INT32, (*batch, a.shape[-2], words.shape[-1]))
+
+
+class LongMatMul(Op):
+    """The sums of so many `parts` of a MatMul's steps, on a new axis before the rows. Internal too."""
+
+    pattern = Pattern.OPAQUE
+    parts: int
+    is_transposed: bool  # the left operand lies along its rows, and not along the steps
+
+    def infer(self, a: TensorType, b: TensorType) -> TensorType:
+        *batch, rows, columns = ops.MatMul().infer(a, b).shape
+        return TensorType(a.dtype.computed, (*batch, self.parts, rows, columns))
 
 
 class Prepared:
@@ -68,6 +83,8 @@ class Prepared:
             return self._in_words(a, b, is_reused and not is_unrolled, is_unrolled)
         if self._target.has_tensor_cores and a.dtype is b.dtype is node.dtype:
             return node
+        if not self._target.is_gpu and (long := _as_long(node)):
+            return ops.cast(ops.ReduceSum((node.rank - 2,), False)(long(a, b)), node.dtype)
         wide = node.dtype.computed
         if isinstance(b.op, ops.Cast) and isinstance(b.inputs[0].op, ops.Unpack):
             is_reused = False  # widening takes one instruction, which a copy would not save
@@ -120,6 +137,20 @@ class Prepared:
             return a.with_inputs((self._widened(a.inputs[0]),))
         self.copies.add(wide := ops.cast(a, DType.INT16))
         return wide
+
+
+def _as_long(node: Node) -> LongMatMul | None:
+    """The blocked form of a product of floats, if its operands would not stay in cache."""
+    a, b = node.inputs
+    steps, below = a.shape[-1], a
+    while isinstance(below.op, ops.Reshape):
+        [below] = below.inputs
+    is_transposed = isinstance(below.op, ops.Transpose) and below.op.permutation[-1] != below.rank - 1
+    is_long = bounds(steps)[1] >= PART_STEPS // 2 if is_transposed else typical(steps) >= LONG_STEPS
+    if not (is_long and node.dtype.is_float) or _unpacks(b) or min(map(typical, node.shape[-2:])) < ops.PANEL:
+        return None
+    tasks = -(-typical(node.type.size) // LONG_TILE)
+    return LongMatMul(max(min(ENOUGH_PARTS // tasks, typical(steps) // PART_STEPS), 1), is_transposed)
 
 
 def _summed_again(graph: Graph) -> set[Node]:

@@ -15,8 +15,9 @@ from collections.abc import Iterator
 from functools import cache, partial, reduce
 
 from farm import ops
-from farm.compiler.loops import attention, attention_gradient, boxes, sorting
+from farm.compiler.loops import attention, attention_gradient, boxes, long_products, sorting
 from farm.compiler.loops.lower import Index, Lowering, broadcast_index, flat_axis, ravel, unravel
+from farm.compiler.loops.matmuls import LongMatMul
 from farm.compiler.loops.stage import Stage
 from farm.compiler.loops.terms import (
     Buffer,
@@ -57,6 +58,8 @@ def write_stages(node: Node, buffer: Buffer, lowering: Lowering, target: Target)
             yield from attention.stages(path, buffer, lowering, target)
         case ops.AttentionGrad():
             yield from attention_gradient.stages(node, buffer, lowering)
+        case LongMatMul():
+            yield from long_products.stages(node, buffer, lowering)
         case ops.Transform():
             yield _transform(node.op, node, buffer, lowering)
         case ops.Pad() if node.dtype in ops.BYTES and node.shape[-1:] == (4,):

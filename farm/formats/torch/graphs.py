@@ -56,6 +56,8 @@ class Part:
     # The argument behind each input. An input that carries the symbols follows, and then any random key.
     inputs: list[int]
     frozen: list[int]  # the argument behind each of the first weights
+    # Inputs that eager has just computed. No guard has checked that they have their fake tensors' strides.
+    unchecked: list[tuple[int, Layout]]
     outputs: list[tuple[torch.dtype, Layout] | int]  # a new tensor, or the argument that is written over
     copies: list[tuple[int, int]]  # arguments that cannot be written in place, each with its output
     results: list[View | Dim]
@@ -282,6 +284,11 @@ def read_part(
         reader.symbols,
         [positions[x] for x in live],
         [positions[x] for x in fixed],
+        [
+            (positions[x], Layout.of(value_of(x), sizes))
+            for x in live
+            if x.op != "placeholder" and _tensors([x])
+        ],
         outputs,
         copies,
         returned,
