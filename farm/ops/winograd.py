@@ -15,7 +15,7 @@ from numpy.polynomial import polynomial
 
 from farm.errors import FarmError
 from farm.ir import Array, Dim, DType, Node, Op, Pattern, Shape, TensorType
-from farm.ir.dims import ceil_divide, product
+from farm.ir.dims import ceil_divide, product, typical
 from farm.ir.types import equate
 from farm.ops.build import crop, pad, reshape, transpose
 from farm.ops.contractions import Contraction, MatMul
@@ -28,6 +28,7 @@ TAPS = 3
 # The interpolation points for each tile size. They give a third of the error of the usual 1 and 2.
 _POINTS = {2: (0.0, 1.0, -1.0), 4: (0.0, 0.625, -0.625, 1.5, -1.5)}
 TILES = tuple(_POINTS)
+MIN_TILES_APART = 48
 _MAX_TRANSFORMED = 64  # elements, which a kernel holds all at once
 
 
@@ -108,9 +109,12 @@ def convolve_by_tiles(op: Winograd, x: Node, filters: Node) -> Node:
     """A `Winograd` in primitives."""
     x = pad(x, op.before, op.after)
     input_transform, _, output_transform = _transform_matrices(op.tile)
-    left, side = transform_tiles(x, input_transform), len(input_transform)
+    # Image by image, the transformed tiles stay in cache. That pays if each has enough to reuse the filters.
+    is_apart = typical(product(_tile_counts(x, op.tile))) >= MIN_TILES_APART
+    left, side = transform_tiles(x, input_transform, x.shape[0] if is_apart else 1), len(input_transform)
     products = reshape(
-        transpose(MatMul()(left, filters), (1, 0, 2)), (left.shape[1], side, side, filters.shape[-1])
+        transpose(MatMul()(left, filters), (0, 2, 1, 3)),
+        (left.shape[0] * left.shape[2], side, side, filters.shape[-1]),
     )
     return join_tiles(Transform((1, 2), output_transform)(products), x)
 
@@ -119,13 +123,14 @@ def _tile_counts(x: Node, tile: Dim) -> list[Dim]:
     return [ceil_divide(size - (TAPS - 1), tile) for size in x.shape[1:3]]
 
 
-def transform_tiles(x: Node, matrix: Matrix) -> Node:
-    """An image's overlapping tiles, as a matrix for each point: `[points, tiles, channels]`."""
+def transform_tiles(x: Node, matrix: Matrix, groups: Dim = 1) -> Node:
+    """The images' overlapping tiles, as a matrix for each point: `[groups, points, tiles, channels]`."""
     side, tile = len(matrix), len(matrix) - (TAPS - 1)
     (batch, height, width, channels), (rows, columns) = x.shape, _tile_counts(x, tile)
     x = pad(x, (0, 0, 0, 0), (0, rows * tile + TAPS - 1 - height, columns * tile + TAPS - 1 - width, 0))
-    tiles = transpose(Windows(3, side, tile, 1)(Windows(1, side, tile, 1)(x)), (2, 4, 0, 1, 3, 5))
-    return reshape(Transform((0, 1), matrix)(tiles), (side * side, batch * rows * columns, channels))
+    tiles, each = Windows(3, side, tile, 1)(Windows(1, side, tile, 1)(x)), batch // groups
+    tiles = transpose(reshape(tiles, (groups, each, *tiles.shape[1:])), (0, 3, 5, 1, 2, 4, 6))
+    return reshape(Transform((1, 2), matrix)(tiles), (groups, side * side, each * rows * columns, channels))
 
 
 def join_tiles(tiles: Node, x: Node) -> Node:

@@ -13,6 +13,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from farm import ops
 from farm.compiler.cpu.knobs import Knobs
@@ -33,7 +34,7 @@ FOLDED_WORK, MAX_FOLDED_ROWS = 32, 8  # limits on the rows that are reduced in o
 FOLDED_COLUMNS = 4
 TRANSPOSE_BLOCK = 64
 MAX_FIELDS = 8
-CACHE_LINE = 64
+CACHE_LINE, PAGE_ELEMENTS = 64, 1024
 PREFETCH_BYTES = 4096  # measured: from half to twice this is within 5%
 MIN_LANE_BYTES = 4  # narrower elements get no more lanes, so that a panel is a whole number of vectors
 ENOUGH_TASKS = 32
@@ -250,10 +251,18 @@ def _register_tile(
     return -(-rows // unroll[row.name]) / rows + 1 / filled, unroll
 
 
+def _merit_as_row(stage: Stage, along: Symbol) -> int:
+    """A long axis fills its tiles. But rows that are whole pages apart evict each other from the cache."""
+    steps = (step for step in stage.strides(along) if isinstance(step, int) and step)
+    return min(
+        typical(extent(along)), MAX_TILE_ROWS if any(step % PAGE_ELEMENTS == 0 for step in steps) else 48
+    )
+
+
 def _schedule_contraction(
     stage: Stage, reuse: Reuse, vector: Symbol, lanes: int, target: Target, knobs: Knobs
 ) -> Schedule:
-    row = max(reversed(reuse.rows), key=lambda along: min(typical(extent(along)), 48), default=None)
+    row = max(reversed(reuse.rows), key=partial(_merit_as_row, stage), default=None)
     panel = max(ops.PANEL // lanes, 1)
     products = max((dot.instruction.depth for dot in stage.dots), default=1)  # in a lane, at each step
     is_short = (

@@ -17,6 +17,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, reduce
 
+from farm import ops
 from farm.compiler.loops.axes import split_axes
 from farm.compiler.loops.lower import flat_axis, unravel
 from farm.compiler.loops.row_blocks import RowBlocking, block_rows
@@ -24,7 +25,7 @@ from farm.compiler.loops.stage import Stage, Sweep
 from farm.compiler.loops.strides import leading_axes
 from farm.compiler.loops.terms import Buffer, axis, extent
 from farm.ir import Dim, Symbol
-from farm.ir.dims import bounds, common_factor, product
+from farm.ir.dims import bounds, common_factor, product, typical
 
 MIN_ROWS = 8  # fewer would leave threads idle
 MAX_STAGES = 32
@@ -117,7 +118,9 @@ def _rows(leading: Mapping[int, list[Symbol]]) -> Dim:
 def _spare_axes(stage: Stage) -> list[Symbol]:
     """The axes that can select a row, because no tile needs them."""
     if reuse := stage.contraction:
-        return [along for along in stage.axes if along not in (*reuse.rows, *reuse.columns)]
+        has_spare_rows = len(reuse.rows) > 1 and typical(extent(reuse.rows[-1])) >= ops.MIN_TILES_APART
+        rows = reuse.rows[1:] if has_spare_rows else reuse.rows
+        return [along for along in stage.axes if along not in (*rows, *reuse.columns)]
     return [along for along in stage.axes if along != stage.vector or len(stage.axes) == 1]
 
 

@@ -31,7 +31,8 @@ def pays(op: ops.ByteConv, x: Node, matrix: Node) -> bool:
 
 def transformed_image(x: Node) -> Node:
     """`[points, tiles, in]`, in int16."""
-    return ops.transform_tiles(ops.cast(x, DType.INT16), _INPUT)
+    tiles = ops.transform_tiles(ops.cast(x, DType.INT16), _INPUT)
+    return ops.reshape(tiles, tiles.shape[1:])
 
 
 def transformed_filters(matrix: Node) -> tuple[Node, Node]:

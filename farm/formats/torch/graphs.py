@@ -77,8 +77,9 @@ def name_of(node: fx.Node) -> str:
     """The module's path and the op, such as `layers.0.norm/native_layer_norm`."""
     if "label" in node.meta:
         return str(node.meta["label"])
-    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {"": ("",)}
-    path = re.sub(r"^L\['\w+'\]|_modules|\[|\]|'", ".", [*stack.values()][-1][0])
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
+    paths = [path for path, *_ in stack.values() if not path.startswith("G[")]  # those are plain functions
+    path = re.sub(r"^L\['\w+'\]|_modules|\[|\]|'", ".", paths[-1] if paths else "")
     return "/".join(filter(None, (re.sub(r"\.+", ".", path).strip("."), node.name)))
 
 
@@ -246,7 +247,10 @@ def read_part(
         offset = sizes.dim(fake.storage_offset() - whole.storage_offset())
         return View(positions[root], Layout.of(fake, sizes), offset, fake.dtype)
 
-    returned = list(map(result_for, results))
+    # Outputs are computed in their order. In the nodes' own, a backward is soon done with each tensor.
+    rank = {node: n for n, node in enumerate(nodes)}
+    found = {node: result_for(node) for node in sorted(results, key=lambda x: rank.get(x, -1))}
+    returned = [found[node] for node in results]
     storages = Counter(storage for x in reader.memories for storage in _memory_of(x))
     copies, overwritten = [], {}
     for target, value in reader.assigned.items():

@@ -25,7 +25,7 @@ from farm.formats.random_keys import RandomKeys
 from farm.formats.torch.call import Call, reshaped
 from farm.formats.torch.converters import CONVERTERS
 from farm.formats.torch.sizes import Sizes, check_tensor, dtype_of
-from farm.ir import Array, Node, TensorType, parameter
+from farm.ir import Array, Node, TensorType, parameter, topological_order
 from farm.ir.graph import named_after
 
 
@@ -50,13 +50,19 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
         self._nodes: dict[
             int, tuple[Any, Node]
         ] = {}  # by id. The value is kept, so that its id stays its own.
+        self._earlier: set[Node] = set()
         self._open: list[Any] = []  # the ops that are being decomposed
 
     def weight(self, type: TensorType, load: Callable[[], Array], name: str = "") -> Node:
         self.weights[node := parameter(type, name)] = load
         return node
 
-    def bind(self, value: Any, node: Node) -> None:
+    def bind(self, value: Any, node: Node, *, is_new: bool = False) -> None:
+        """If it `is_new`, the node and those that it brings with it get the name of the present op."""
+        fresh = topological_order([node], self._earlier)
+        if is_new and fresh:
+            node = named_after(self.name, node, (x for y in fresh for x in y.inputs if x in self._earlier))
+        self._earlier.update(topological_order([node], self._earlier))
         self._nodes[id(value)] = value, node
 
     def converted(self, value: Any) -> Any:
@@ -104,11 +110,10 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
             found = CONVERTERS[name](call, *operands)
         else:
             found = self.converted(self._decomposed(op, args, kwargs, results))
-        sources = [x for x in tree_leaves(operands) if isinstance(x, Node)]
         for fake, node in zip(results, found if isinstance(found, Sequence) else [found], strict=True):
             if fake is not None:
                 settled = _settled(node, self.sizes.type(fake))
-                self.bind(fake, settled if self._open else named_after(self.name, settled, sources))
+                self.bind(fake, settled, is_new=True)
 
     def _decomposed(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], results: Any) -> Any:
         formula = _for_each(op) or decomposition_table.get(op) or op.decompose

@@ -86,13 +86,25 @@ def sort(call: Call, x: Node, *settings: int) -> list[Node]:
     return top_k(call, x, None, settings[-2], bool(settings[-1]))
 
 
+def _unflattened(rows: Node) -> Node:
+    """A Linear flattens its operand. With its own axes it is ONNX's kernel, and slices pass through."""
+    x = rows
+    while isinstance(x.op, ops.Reshape):
+        [x] = x.inputs
+        if x.rank > 2 and x.shape[-1] == rows.shape[-1]:
+            return x
+    return rows
+
+
 @CONVERTERS.add("mm", "bmm")
 def matmul(call: Call, a: Node, b: Node) -> Node:
-    return ops.MatMul()(a, ops.fit(b, (*a.shape[:-2], a.shape[-1], b.shape[-1])))
+    b = ops.fit(b, (*a.shape[:-2], a.shape[-1], b.shape[-1]))
+    return ops.MatMul()(_unflattened(a) if a.rank == 2 else a, b)
 
 
 @CONVERTERS.add("addmm", "baddbmm")
 def add_matmul(call: Call, x: Node, a: Node, b: Node, beta: Value, alpha: Value) -> Node:
-    x, result = call.operands(x, matmul(call, a, b))
+    [x], result = call.operands(x), call.wide(matmul(call, a, b))
+    result = result if x.rank < 2 else ops.reshape(result, call.shape)
     result = result if alpha == 1 else result * typed(alpha, result.dtype)
     return result if beta == 0 else result + (x if beta == 1 else x * typed(beta, x.dtype))
