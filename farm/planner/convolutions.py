@@ -10,6 +10,7 @@ from farm.ir import DType, Graph, Node, Shape
 from farm.ir.dims import ceil_divide, typical
 from farm.ir.graph import named_after
 from farm.planner.hoisting import decoded_nodes
+from farm.planner.packing import through_panels
 from farm.planner.transposes import on_transposed
 
 # The costs of transforming an element and of fetching a weight, counted in multiplications.
@@ -34,7 +35,10 @@ def lower_convolutions(graph: Graph, constants: Container[Node]) -> Graph:
         match image:
             case Node(op=ops.Pad() as pad, inputs=(x, Node(op=ops.Constant(text="0.0")))):
                 image, before, after = x, pad.before, pad.after
-        return ops.Winograd(tile, before, after)(image, ops.transform_filters(filters, tile), name=node.name)
+        matrices = ops.transform_filters(filters, tile)
+        if old.inputs[1] not in constants:  # packed as constants will be, by the kernel that transforms them
+            matrices = named_after(node.name, through_panels(matrices), [filters])
+        return ops.Winograd(tile, before, after)(image, matrices, name=node.name)
 
     return graph.rewrite(rule)
 

@@ -63,24 +63,24 @@ def _gather_from_panels(graph: Graph) -> Graph:
 def _packed(matrix: Node) -> Node:
     found = find_encoding(matrix)
     if found is None:
-        return _through_panels(matrix)
+        return through_panels(matrix)
     if not found.factors:
-        return replace(found, values=_through_panels(found.values)).decoded(matrix.dtype)
+        return replace(found, values=through_panels(found.values)).decoded(matrix.dtype)
     values = ops.crop(in_words(found.values, found.bits), matrix.shape)
     return replace(found, values=values, factors=tuple(map(in_panels, found.factors))).decoded(matrix.dtype)
 
 
-def _through_panels(matrix: Node) -> Node:
+def through_panels(matrix: Node) -> Node:
     return ops.Unpack(matrix.shape[-1])(ops.Pack(ops.PANEL)(matrix, name=matrix.name))
 
 
 def in_panels(factor: Node) -> Node:
     """A scale or a zero point for each block is read along with the weights, so it is packed as they are."""
-    return factor if 1 in factor.shape[-2:] else _through_panels(factor)
+    return factor if 1 in factor.shape[-2:] else through_panels(factor)
 
 
 def in_words(matrix: Node, bits: int) -> Node:
     """A view of the integer matrix once it is packed, with rows of zeros after it to fill the last words."""
     rows = matrix.rank - 2
     words = ops.Words(rows, bits)(ops.pad_axis_to(matrix, rows, 32 // bits), name=matrix.name)
-    return ops.Fields(rows, bits, matrix.dtype)(_through_panels(words))
+    return ops.Fields(rows, bits, matrix.dtype)(through_panels(words))

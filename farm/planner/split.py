@@ -131,7 +131,8 @@ def _boundaries(graph: Graph, fuse: bool) -> dict[Node, Boundary]:
         ):
             return None  # reading the narrow tensor again is quicker than storing the wide one
         if use.scope is None:
-            return None if node in outer_products and not use.through_dense else Boundary.SHARED
+            is_light = node in outer_products or isinstance(node.op, ops.Pad)
+            return None if is_light and not use.through_dense else Boundary.SHARED
         if use.through_dense:
             return Boundary.DENSE_OPERAND
         if node in epilogue_ends and use.through_reduction:

@@ -74,7 +74,7 @@ class Workspace:
         assembly = executable.assembly
         self._registers = (ctypes.c_int64 * len(assembly.registers)).from_buffer_copy(assembly.registers)
         self._blocks: dict[int, Array] = {}  # the arena, the cells and the scratch, by address
-        self._held = self._small_runs = 0  # the blocks' bytes, and the latest runs that needed few of them
+        self.held = self._small_runs = 0  # the blocks' bytes, and the latest runs that needed few of them
         self._frame = Frame(
             parallel=executable.runner.parallel,
             math=ctypes.addressof(math_table()),
@@ -116,22 +116,18 @@ class Workspace:
                     else blaming(origin, status_error(status))
                 )
 
-    @property
-    def is_large(self) -> bool:
-        return self._held > KEPT_BYTES
-
     def has_been_too_large(self) -> bool:
         """Whether the latest runs needed little of much memory. Call it after each run.
 
         It makes the blocks seem empty, so that the next run asks again for as much as it needs.
         """
-        if not self.is_large:
+        if self.held <= KEPT_BYTES:
             return False
         needed, self._frame.scratch_size = self._frame.scratch_size, 0
         for place in (ARENA, *self._executable.assembly.cells.values()):
             needed += self._registers[place + 1]
             self._registers[place + 1] = 0
-        self._small_runs = self._small_runs + 1 if needed * SLACK < self._held else 0
+        self._small_runs = self._small_runs + 1 if needed * SLACK < self.held else 0
         return self._small_runs >= _SMALL_RUNS
 
     def sizes(self, count: int) -> list[int]:
@@ -168,7 +164,7 @@ class Workspace:
             return start, min(wanted, old.size)
         block = allocate(wanted)
         ctypes.memmove(address(block), start, kept)
-        self._held += wanted - (0 if old is None else self._blocks.pop(start).size)
+        self.held += wanted - (0 if old is None else self._blocks.pop(start).size)
         self._blocks[address(block)] = block
         return address(block), wanted
 

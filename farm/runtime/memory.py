@@ -71,6 +71,12 @@ def ask_for_huge_pages(start: int, size: int) -> None:
         libc.madvise(first, start + size - first, mmap.MADV_HUGEPAGE)
 
 
+def trim_heap() -> None:
+    """Give the system the free pages of malloc's heap. Only glibc keeps them."""
+    if hasattr(libc, "malloc_trim"):
+        libc.malloc_trim(0)
+
+
 def on_huge_pages(arrays: Sequence[Array]) -> Sequence[Array]:
     """Copies of the arrays in one block, if the system gives it huge pages. Files seldom get them."""
     try:

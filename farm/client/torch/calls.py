@@ -21,10 +21,11 @@ from farm.ir.dims import evaluate
 from farm.runtime.abi import OPENMP_FUNCTIONS
 from farm.runtime.executable import Workspace
 from farm.runtime.libc import function_addresses
-from farm.runtime.memory import ask_for_huge_pages
+from farm.runtime.memory import KEPT_BYTES, ask_for_huge_pages, trim_heap
 from farm.runtime.program import Program
 
 _KEPT_SHAPES = 256
+_TRIMMING_BYTES = 192 << 20
 _CPU = torch.device("cpu")
 
 
@@ -86,20 +87,26 @@ class CompiledPart:
         if part.is_random:
             key = torch.empty(2, dtype=torch.int64, device=_CPU).random_()
             inputs.append(key.data_ptr())
-        uses = program._executable.last_uses.copy()
+        workspace, _ = taken = program._take_workspace()
+        assert isinstance(workspace, Workspace)
+        uses, dropped = program._executable.last_uses.copy(), 0
 
         def drop_finished(instruction: int) -> None:
             """A backward frees each activation as soon as it is done with it."""
+            nonlocal dropped
             while uses and uses[-1][0] < instruction:
                 if (n := self._droppable.get(uses.pop()[1])) is not None:
+                    dropped += tensors[n].nbytes
                     tensors[n] = None
+            # The arena cannot use the holes that this leaves in the heap, so a large one needs them returned.
+            if self._is_training and dropped >= workspace.held > _TRIMMING_BYTES:
+                dropped = 0
+                trim_heap()
 
-        workspace, _ = taken = program._take_workspace()
-        assert isinstance(workspace, Workspace)
         workspace.threads, workspace.openmp = torch.get_num_threads(), _openmp()
         workspace.run([*sizes, *inputs, *(x.data_ptr() for x in tensors[first_output:])], drop_finished)
         # Were they kept, the arenas of a forward and of its backward would add to the step's peak.
-        if self._settings.profile or not (self._is_training and workspace.is_large):
+        if self._settings.profile or not (self._is_training and workspace.held > KEPT_BYTES):
             program._idle.append(taken)
 
     def _shape(self, sizes: tuple[int, ...]) -> _Shaped:

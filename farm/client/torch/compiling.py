@@ -15,9 +15,8 @@ from farm.client.torch.calls import CompiledPart
 from farm.client.torch.settings import Settings
 from farm.client.torch.splitting import around, whole
 from farm.errors import FarmError
-from farm.formats.torch.converters.attention import DECOMPOSITIONS
 from farm.formats.torch.graphs import Refusal, op_of, read_part, refusals
-from farm.formats.torch.saving import partition
+from farm.formats.torch.saving import DECOMPOSITIONS, partition
 
 _warned: set[str] = set()
 

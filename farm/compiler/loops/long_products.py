@@ -48,10 +48,10 @@ def stages(node: Node, output: Buffer, lowering: Lowering) -> Iterator[Stage]:
         value = lowering.element(x, broadcast_index((*outer, *index), x.shape), guard := unproved([inside]))
         return where(Inside(DType.BOOL, dims=guard), value, 0) if guard else value
 
-    # An odd number of cache lines between the left copy's rows spreads them over the cache's sets.
+    # An odd number of cache lines between a copy's rows, or its panels, spreads them over the cache's sets.
     pitch = ((height if op.is_transposed else BLOCK) // ops.PANEL | 1) * ops.PANEL
     left = task.buffer("left", dtype, pitch * (BLOCK if op.is_transposed else height))
-    right, sums = task.buffer("right", dtype, BLOCK * width), task.buffer("sums", dtype, height * width)
+    right, sums = task.buffer("right", dtype, (BLOCK + 1) * width), task.buffer("sums", dtype, height * width)
     at = (panel * height + i) * ops.PANEL + lane
     task.run((panel, i, lane), Store(sums, at, Number(dtype, 0)))
     blocks = ceil_divide(steps, BLOCK)
@@ -61,7 +61,7 @@ def stages(node: Node, output: Buffer, lowering: Lowering) -> Iterator[Stage]:
         count = BLOCK if steps % BLOCK == 0 else task.let(position(minimum(BLOCK, steps - start)), BLOCK)
         k = axis("k", count)
         in_left = k * pitch + i if op.is_transposed else i * pitch + k
-        in_right = (panel * BLOCK + k) * ops.PANEL + lane
+        in_right = (panel * (BLOCK + 1) + k) * ops.PANEL + lane
         order = (k, i) if op.is_transposed else (i, k)
         task.run(order, Store(left, in_left, element(a, (row, start + k), rows - 1 - row)))
         task.run(

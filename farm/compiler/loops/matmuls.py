@@ -88,18 +88,22 @@ class Prepared:
         wide = node.dtype.computed
         if isinstance(b.op, ops.Cast) and isinstance(b.inputs[0].op, ops.Unpack):
             is_reused = False  # widening takes one instruction, which a copy would not save
-        b = self._copied(b) if is_reused else b
+        has_few_rows = (
+            b.rank == 2 and bounds(a.type.bytes)[1] <= 2 * CACHED_BYTES
+        )  # so each panel finds them in cache
+        b = self._copied(b, has_few_rows=has_few_rows) if is_reused else b
         return ops.cast(ops.MatMul()(ops.cast(a, wide), ops.cast(b, wide)), node.dtype)
 
-    def _copied(self, b: Node) -> Node:
+    def _copied(self, b: Node, *, has_few_rows: bool = False) -> Node:
         """The right operand, through a packed copy if that helps. A GPU copies tiles as it goes."""
         if self._target.is_gpu or isinstance(b.op, ops.Unpack) or _is_one_panel(b):
             return b
         panels = ops.Pack(ops.PANEL)(b)
-        if _unpacks(b) and typical(b.type.bytes) > CACHED_BYTES:
-            if b.shape[-1] % ops.PANEL != 0:
+        if (_unpacks(b) or has_few_rows) and typical(b.type.bytes) > CACHED_BYTES:
+            if b.shape[-1] % ops.PANEL == 0:
+                self.by_panel.add(panels)
+            elif _unpacks(b):
                 return b  # its loops would not divide by panel, and a whole copy would not stay in cache
-            self.by_panel.add(panels)
         return ops.Unpack(b.shape[-1])(panels)
 
     def _dot_for(self, a: Node, b: Node) -> DotProduct:

@@ -12,6 +12,46 @@ from farm.formats.torch.graphs import value_of
 
 aten = torch.ops.aten
 
+_FORWARD = aten._scaled_dot_product_flash_attention_for_cpu.default
+_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+
+# Our gradient finds each row's softmax again, so it needs neither the result nor the log-sum-exp. This op
+# takes neither, and so the forward graph computes and saves less.
+_LIBRARY = torch.library.Library("farm", "FRAGMENT")
+_LIBRARY.define(
+    "attention_backward(Tensor dy, Tensor queries, Tensor keys, Tensor values, bool is_causal, Tensor? mask, "
+    "float? scale) -> (Tensor, Tensor, Tensor)"
+)
+
+
+def _eager_backward(
+    dy: Any, queries: Any, keys: Any, values: Any, is_causal: bool, mask: Any, scale: Any
+) -> Any:
+    results = _FORWARD(queries, keys, values, 0.0, is_causal, attn_mask=mask, scale=scale)
+    return _BACKWARD(dy, queries, keys, values, *results, 0.0, is_causal, attn_mask=mask, scale=scale)
+
+
+def _without_results(*args: Any, attn_mask: Any = None, scale: Any = None) -> Any:
+    return torch.ops.farm.attention_backward(*args[:4], args[7], attn_mask, scale)
+
+
+_LIBRARY.impl("attention_backward", _eager_backward, "CompositeExplicitAutograd")
+
+
+def _without_image(dy: Any, x: Any, *settings: Any) -> Any:
+    """A max pooling's gradient needs only the shape of its operand."""
+    if all(isinstance(step, int) and not step for step in x.stride()):
+        return NotImplemented
+    return aten.max_pool2d_with_indices_backward(dy, dy.new_zeros(()).expand(x.shape), *settings)
+
+
+# Each of these lets the forward save less. The tracer decomposes any other op, after the cut.
+DECOMPOSITIONS = {
+    _BACKWARD: _without_results,
+    aten.max_pool2d_with_indices_backward.default: _without_image,
+    aten.threshold_backward.default: lambda dy, x, threshold: torch.where(x <= threshold, 0, dy),
+}
+
 
 def partition(joint: fx.GraphModule, examples: Any, **settings: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
     """What follows from a convolution is saved channels last, as our kernels write and read it."""

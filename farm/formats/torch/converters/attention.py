@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
-
-import torch
 
 from farm import ops
 from farm.errors import FarmError
@@ -14,32 +11,6 @@ from farm.formats.torch.call import Call, Table, fixed
 from farm.ir import Node
 
 CONVERTERS: Table = Converters()
-
-_FORWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
-_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
-
-# Our gradient finds each row's softmax again, so it needs neither the result nor the log-sum-exp. This op
-# takes neither, and so the forward graph computes and saves less.
-_LIBRARY = torch.library.Library("farm", "FRAGMENT")
-_LIBRARY.define(
-    "attention_backward(Tensor dy, Tensor queries, Tensor keys, Tensor values, bool is_causal, Tensor? mask, "
-    "float? scale) -> (Tensor, Tensor, Tensor)"
-)
-
-
-def _eager_backward(
-    dy: Any, queries: Any, keys: Any, values: Any, is_causal: bool, mask: Any, scale: Any
-) -> Any:
-    results = _FORWARD(queries, keys, values, 0.0, is_causal, attn_mask=mask, scale=scale)
-    return _BACKWARD(dy, queries, keys, values, *results, 0.0, is_causal, attn_mask=mask, scale=scale)
-
-
-def _without_results(*args: Any, attn_mask: Any = None, scale: Any = None) -> Any:
-    return torch.ops.farm.attention_backward(*args[:4], args[7], attn_mask, scale)
-
-
-_LIBRARY.impl("attention_backward", _eager_backward, "CompositeExplicitAutograd")
-DECOMPOSITIONS = {_BACKWARD: _without_results}
 
 
 def _attend(

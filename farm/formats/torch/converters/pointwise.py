@@ -88,7 +88,6 @@ _FORMULAS: dict[str, Callable[..., Node]] = {
     "addcdiv": lambda x, a, b, factor: x + _scaled(a, factor) / b,
     # Each end is exact.
     "lerp": lambda a, b, t: ops.where(ops.Abs(t) < 0.5, a + t * (b - a), b - (1 - t) * (b - a)),
-    "threshold_backward": lambda dy, x, threshold: ops.where(x <= threshold, 0, dy),
     "sigmoid_backward": lambda dy, y: ops.SigmoidGrad()(y, dy),
     "tanh_backward": lambda dy, y: ops.TanhGrad()(y, dy),
     "silu_backward": ops.SiLUGrad(),
