@@ -33,6 +33,7 @@ benchmark: $(VENV)/.installed-benchmark
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.dynamic
 	$(BIN)/python -m benchmarks.published
+	$(BIN)/python -m benchmarks.pytorch
 	$(BIN)/python -m benchmarks.graphs
 	$(BIN)/python -m benchmarks.stalls
 	$(BIN)/python -m benchmarks.costs 225b472

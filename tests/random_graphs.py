@@ -312,9 +312,12 @@ class _Builder:
         keys, values = (self.operand(x.dtype, (*x.shape[:-2], length, n)) for n in (x.shape[-1], self.size()))
         bias = self.chance(0.5) and self.operand(x.dtype, (self.random.choice((1, x.shape[-2])), length))
         stop = self.chance(0.3) and ops.reshape(ops.Iota(x.shape[-2])(), (x.shape[-2], 1)) + 1
-        return ops.attend(
-            ops.Attention(self.random.choice((1.0, 0.25))), x, keys, values, bias=bias, stop=stop
-        )
+        op = ops.Attention(self.random.choice((1.0, 0.25)))
+        if x.rank > 4 or self.rng.random() < 0.6:
+            return ops.attend(op, x, keys, values, bias=bias, stop=stop)
+        x, keys = (ops.reshape(y, (*(1,) * (4 - y.rank), *y.shape)) for y in (x, keys))
+        result = ops.attend(op, x, keys, self.operand(x.dtype, keys.shape), bias=bias, stop=stop)
+        return self.random.choice(ops.attention_gradients(result, self.operand(x.dtype, x.shape)))
 
     def append(self, x):
         if not x.rank:

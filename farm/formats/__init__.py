@@ -15,7 +15,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from farm.errors import FarmError, located
-from farm.formats.source import DEFAULTS, Dims, Options, Source, refuse_lfs_pointer
+from farm.formats.source import DEFAULTS, MAX_JSON_BYTES, Dims, Options, Source, refuse_lfs_pointer
 from farm.ir.collector import uncollected
 
 if TYPE_CHECKING:
@@ -36,8 +36,6 @@ __all__ = [
     "read",
     "read_description",
 ]
-
-MAX_JSON_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ class Options:
 
 
 DEFAULTS = Options()
+MAX_JSON_BYTES = 256 << 20
 
 
 def _no_weight(index: int) -> Array:

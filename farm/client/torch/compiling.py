@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -17,6 +18,8 @@ from farm.client.torch.splitting import around, whole
 from farm.errors import FarmError
 from farm.formats.torch.graphs import Refusal, op_of, read_part, refusals
 from farm.formats.torch.saving import DECOMPOSITIONS, partition
+
+_WRAPPERS = re.compile(r"/torch/(_dynamo/|nn/modules/module\.py)")
 
 _warned: set[str] = set()
 
@@ -40,8 +43,10 @@ def compile_module(
 def _title(module: fx.GraphModule) -> str:
     """The function that Dynamo was tracing, such as `BertModel.forward`."""
     context = TracingContext.try_get()
-    codes = [x for x in (context.traced_code if context else ()) if "/torch/_dynamo/" not in x.co_filename]
-    return f"torch.compile: {codes[0].co_qualname}" if codes else "torch.compile"
+    traced = context.traced_code if context else []
+    # The first may be a wrapper. The functions that it calls follow as they return, so the outermost is last.
+    codes = (x for x in (*traced[:1], *reversed(traced)) if not _WRAPPERS.search(x.co_filename))
+    return next((f"torch.compile: {x.co_qualname}" for x in codes), "torch.compile")
 
 
 def _compile_graph(settings: Settings, title: str, role: str, module: fx.GraphModule, _: object) -> Any:

@@ -17,7 +17,7 @@ import torch
 from torch._export.serde.serialize import _SERIALIZE_TO_TORCH_DTYPE
 
 from farm.errors import FarmError
-from farm.formats import MAX_JSON_BYTES
+from farm.formats.source import MAX_JSON_BYTES
 from farm.formats.torch.sizes import dtype_of
 from farm.formats.torch.tracer import array_of
 from farm.ir import Array, TensorType

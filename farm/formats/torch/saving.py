@@ -45,8 +45,23 @@ def _without_image(dy: Any, x: Any, *settings: Any) -> Any:
     return aten.max_pool2d_with_indices_backward(dy, dy.new_zeros(()).expand(x.shape), *settings)
 
 
-# Each of these lets the forward save less. The tracer decomposes any other op, after the cut.
+def _relating_sizes(queries: Any, keys: Any, values: Any, *_: Any, attn_mask: Any = None, **__: Any) -> Any:
+    """PyTorch's attention takes its operands' sizes to agree without a guard, and so they differ in name."""
+    scores = (*queries.shape[:3], keys.shape[2])
+    pairs = [
+        *zip(keys.shape, values.shape, strict=True),
+        *((queries.shape[n], keys.shape[n]) for n in (0, 3)),
+    ]
+    if attn_mask is not None:
+        pairs += zip(reversed(scores), reversed(attn_mask.shape), strict=False)
+    for size, other in pairs:
+        torch._check(other == 1 or other == size)
+    return NotImplemented
+
+
+# Each of these but the first lets the forward save less. The tracer decomposes any other op, after the cut.
 DECOMPOSITIONS = {
+    _FORWARD: _relating_sizes,
     _BACKWARD: _without_results,
     aten.max_pool2d_with_indices_backward.default: _without_image,
     aten.threshold_backward.default: lambda dy, x, threshold: torch.where(x <= threshold, 0, dy),
