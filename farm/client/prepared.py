@@ -57,9 +57,9 @@ class Prepared:
 
     def __init__(self, input: Any, options: object) -> None:
         self._input, self._folder = input, folders.prepared(home())
-        self._contents = _digest_of(input) if is_enabled() and _code_digest() else ""
+        self._contents = _digest_of(input) if is_enabled() and code_digest() else ""
         self._key = self._contents and _hash(
-            self._contents, options, target_named("host").name, cpu_model(), _code_digest()
+            self._contents, options, target_named("host").name, cpu_model(), code_digest()
         )
 
     def load(self, ask: Ask) -> Bundle | None:
@@ -159,7 +159,7 @@ def _digest_of(input: Any) -> str:
 
 
 @cache
-def _code_digest() -> str:
+def code_digest() -> str:
     """Of every file of this package. The fingerprints would do, but they leave out the readers.
 
     It is empty if one cannot be read.

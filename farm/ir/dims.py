@@ -174,6 +174,10 @@ class Symbol(Atom):
     def substitute(self, values: Mapping[Symbol, Dim]) -> Dim:
         return values.get(self, self)
 
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        """An atom is a key of its own terms, which pickle would hash before the atom is whole."""
+        return Symbol, (self.name, self.low, self.high)
+
     def __repr__(self) -> str:
         return self.name
 
@@ -191,6 +195,9 @@ class Binary(Atom):
     def substitute(self, values: Mapping[Symbol, Dim]) -> Dim:
         left, right = substitute(self.left, values), substitute(self.right, values)
         return self if left is self.left and right is self.right else self.apply(left, right)
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return type(self), (self.left, self.right)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__.lower()}({self.left}, {self.right})"

@@ -172,7 +172,7 @@ def test_each_option_has_its_own_bundle(database, reads):
 def test_another_release_does_not_use_the_bundle(database, reads, monkeypatch):
     save()
     farm.compile("m.onnx")
-    monkeypatch.setattr(prepared, "_code_digest", lambda: "newer")
+    monkeypatch.setattr(prepared, "code_digest", lambda: "newer")
     farm.compile("m.onnx")
     assert len(reads) == 2
 
@@ -180,11 +180,11 @@ def test_another_release_does_not_use_the_bundle(database, reads, monkeypatch):
 @pytest.mark.parametrize("file", ["formats/onnx/reader.py", "workers/generate.py", "compiler/cpu/runner.ll"])
 def test_any_edit_makes_another_release(tmp_path, monkeypatch, file):
     copy = shutil.copytree(Path(farm.__file__).parent, tmp_path / "farm")
-    before = prepared._code_digest()
+    before = prepared.code_digest()
     monkeypatch.setattr(prepared, "__file__", str(copy / "client/prepared.py"))
-    assert prepared._code_digest.__wrapped__() == before
+    assert prepared.code_digest.__wrapped__() == before
     (copy / file).write_bytes((copy / file).read_bytes()[::-1])
-    assert prepared._code_digest.__wrapped__() != before
+    assert prepared.code_digest.__wrapped__() != before
 
 
 @pytest.mark.parametrize("database", ["remote"], indirect=True)

@@ -12,6 +12,7 @@ def fresh_dynamo(home, torch_home, monkeypatch):
     import torch
 
     monkeypatch.setenv("FARM_HOME", str(torch_home))
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(torch_home / "traced"))
     torch.compiler.reset()
     torch.manual_seed(0)
     torch.set_num_threads(1)

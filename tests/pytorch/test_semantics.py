@@ -1,4 +1,4 @@
-"""What `torch.compile` promises besides values: strides, aliases, mutation, sizes, seeds and the safety net."""
+"""What `torch.compile` keeps besides values: strides, aliases, mutation, sizes, seeds and the safety net."""
 
 import copy
 import subprocess
@@ -103,6 +103,25 @@ def test_training_follows_eager_and_new_sizes_and_rates_build_nothing(monkeypatc
     assert losses[7:] == pytest.approx(losses[:7], abs=1e-5)
     assert counts == [3, 5, 5, 5, 5, 5]
     assert graphs[1][0].title == "torch.compile: Sequential.forward (backward)"
+
+
+def test_a_graph_is_traced_once_for_each_set_of_options(monkeypatch):
+    def function(x):
+        return F.dropout(x, 0.0) * torch.tensor([1.0, 2.0, 3.0]), x[1:].sum(1).exp(), None
+
+    read, reads = compiling.read_part, []
+    monkeypatch.setattr(compiling, "read_part", lambda *x, **y: reads.append(y["exact"]) or read(*x, **y))
+    for exact, rows in ((False, 5), (False, 8), (True, 5)):
+        torch.compiler.reset()
+        assert_as_eager(function, leaf(rows, 3), through=compiled(function, True, exact=exact))
+    assert reads == [False, False, True, True]
+
+
+def test_a_retained_graph_runs_backward_again():
+    x = leaf(4, 6)
+    y = compiled(lambda x: (x @ x.T).tanh().square().sum())(x)
+    first, second = (torch.autograd.grad(y, x, retain_graph=True)[0] for _ in range(2))
+    assert torch.equal(first, second)
 
 
 def test_a_float_that_changes_is_compiled_for_once(monkeypatch):

@@ -51,7 +51,7 @@ class _Shaped(NamedTuple):
 
 
 class CompiledPart:
-    def __init__(self, part: Part, settings: Settings, *, is_training: bool) -> None:
+    def __init__(self, part: Part, settings: Settings, is_training: bool) -> None:
         self._part, self._settings, self._is_training = part, settings, is_training
         graph = part.source.graph
         self._symbols = [part.symbols[symbol] for symbol in graph.symbols]
@@ -60,6 +60,9 @@ class CompiledPart:
         self._droppable = {index: n for index, n in enumerate(part.inputs) if n not in kept}
         self._programs: dict[tuple[int, ...], tuple[list[int], Program]] = {}
         self._shaped = lru_cache(_KEPT_SHAPES)(self._shape)
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return CompiledPart, (self._part, self._settings, self._is_training)
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
         part, tensors = self._part, arguments.copy()

@@ -12,6 +12,7 @@ from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._guards import TracingContext
 
+from farm.client.torch.caching import Compiled, cacheable, caching
 from farm.client.torch.calls import CompiledPart
 from farm.client.torch.settings import Settings
 from farm.client.torch.splitting import around, whole
@@ -28,15 +29,18 @@ def compile_module(
     module: fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any]
 ) -> Callable[..., Any]:
     settings, title = Settings.of(options), _title(module)
-    compile_each = partial(_compile_graph, settings, title)
-    compiled: Callable[..., Any] = aot_autograd(
-        fw_compiler=partial(compile_each, "forward"),
-        bw_compiler=partial(compile_each, "backward"),
-        inference_compiler=partial(compile_each, ""),
-        partition_fn=partition,
-        decompositions=DECOMPOSITIONS,
-        keep_inference_input_mutations=True,
-    )(module, examples)
+    forward, backward, inference = (
+        cacheable(partial(_compile_graph, settings, title, role)) for role in ("forward", "backward", "")
+    )
+    with caching(settings, title):
+        compiled: Callable[..., Any] = aot_autograd(
+            fw_compiler=forward,
+            bw_compiler=backward,
+            inference_compiler=inference,
+            partition_fn=partition,
+            decompositions=DECOMPOSITIONS,
+            keep_inference_input_mutations=True,
+        )(module, examples)
     return compiled
 
 
@@ -49,26 +53,27 @@ def _title(module: fx.GraphModule) -> str:
     return next((f"torch.compile: {x.co_qualname}" for x in codes), "torch.compile")
 
 
-def _compile_graph(settings: Settings, title: str, role: str, module: fx.GraphModule, _: object) -> Any:
+def _compile_graph(settings: Settings, title: str, role: str, module: fx.GraphModule, _: object) -> Compiled:
     title = f"{title} ({role})" if role else title
     arguments, frozen = module.graph.find_nodes(op="placeholder"), set()
-    if settings.freeze and not role and (context := TracingContext.try_get()):
-        frozen = {arguments[n] for n in context.fw_metadata.static_input_indices}
+    facts = TracingContext.get().fw_metadata
+    if role:
+        facts.bw_donated_idxs = []  # we write over no saved tensor, so `retain_graph` is safe
+    elif settings.freeze:
+        frozen = {arguments[n] for n in facts.static_input_indices}
 
     def compiled(
         nodes: Sequence[fx.Node], given: Sequence[fx.Node], results: Sequence[fx.Node]
     ) -> CompiledPart:
         part = read_part(nodes, given, results, frozen, title, exact=settings.exact)
-        return CompiledPart(part, settings, is_training=bool(role))
+        return CompiledPart(part, settings, bool(role))
 
     try:
-        function = whole(module, compiled)
+        return Compiled(whole(module, compiled), is_whole=True)
     except Refusal:
         refused = refusals(module.graph)
         _report(refused, settings, title)
-        function = around(module, refused, compiled)
-    function._boxed_call = True  # type: ignore[attr-defined]
-    return function
+        return Compiled(around(module, refused, compiled), is_whole=False)
 
 
 def _report(refused: Mapping[fx.Node, str], settings: Settings, title: str) -> None:

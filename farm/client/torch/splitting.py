@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from itertools import groupby
 from typing import Any, TypeAlias
 
@@ -29,12 +30,16 @@ def whole(module: fx.GraphModule, compile: Compile) -> Boxed:
     run = compile(_working(graph), graph.find_nodes(op="placeholder"), results)
     if len(results) == len(returned):
         return run
+    return partial(
+        _with_constants, run, [(n, x) for n, x in enumerate(returned) if not isinstance(x, fx.Node)]
+    )
 
-    def with_constants(arguments: list[Any]) -> list[Any]:
-        found = iter(run(arguments))
-        return [next(found) if isinstance(x, fx.Node) else x for x in returned]
 
-    return with_constants
+def _with_constants(function: Boxed, constants: list[tuple[int, Any]], arguments: list[Any]) -> list[Any]:
+    results = function(arguments)
+    for place, constant in constants:
+        results.insert(place, constant)
+    return results
 
 
 def around(module: fx.GraphModule, refused: Collection[fx.Node], compile: Compile) -> Boxed:

@@ -7,7 +7,6 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +19,7 @@ from farm.formats.source import Source
 from farm.formats.torch.layouts import Layout
 from farm.formats.torch.sizes import check_tensor
 from farm.formats.torch.tracer import Tracer, short_name
-from farm.ir import Dim, DType, Graph, Node, Symbol, TensorType, parameter, topological_order
+from farm.ir import Array, Dim, DType, Graph, Node, Symbol, TensorType, document, parameter, topological_order
 
 _COPY = torch.ops.aten.copy_.default
 _ASSERTIONS = ("_assert_tensor_metadata",)  # of what the guards have checked already
@@ -65,6 +64,21 @@ class Part:
     @property
     def is_random(self) -> bool:
         return len(self.source.graph.inputs) > len(self.inputs) + 1
+
+    def __getstate__(self) -> dict[str, Any]:
+        graph, title = self.source.graph, self.source.title
+        constants = list(map(self.source.weight, range(len(self.frozen), len(graph.weights))))
+        return {**vars(self), "source": (document.encode(graph, labels=True), constants, title)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        data, constants, title = state["source"]
+        vars(self).update(state, source=_source(document.decode(data)[0], constants, title))
+
+
+def _source(graph: Graph, constants: Sequence[Array], title: str) -> Source:
+    """The constants are the last of the graph's weights. A call supplies those that are frozen."""
+    names = tuple(map(str, range(len(graph.outputs))))
+    return Source(graph, names, lambda n: constants[n - len(graph.weights)], title=title)
 
 
 def value_of(node: fx.Node) -> Any:
@@ -281,10 +295,8 @@ def read_part(
     graph = Graph(
         inputs, tuple(values), (*map(reader.memories.__getitem__, fixed), *constants), aliases, exact=exact
     )
-    load = partial(_constant, [None] * len(fixed) + [reader.tracer.weights[x] for x in constants])
-    source = Source(graph, tuple(map(str, range(len(values)))), load, title=title)
     return Part(
-        source,
+        _source(graph, [reader.tracer.weights[x]() for x in constants], title),
         reader.symbols,
         [positions[x] for x in live],
         [positions[x] for x in fixed],
@@ -297,7 +309,3 @@ def read_part(
         copies,
         returned,
     )
-
-
-def _constant(loaders: Sequence[Any], index: int) -> Any:
-    return loaders[index]()

@@ -8,7 +8,7 @@ from importlib.metadata import version
 
 from farm.errors import FarmError
 
-TESTED = (2, 13), (2, 14)
+TESTED = ((2, 13),)
 
 
 @contextmanager
