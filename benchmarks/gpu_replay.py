@@ -1,4 +1,4 @@
-"""A GPU program's kernels, without the copies that `Program.run` makes before and after them."""
+"""A GPU program's kernels, queued on their stream, so that the GPU's own clock can time them."""
 
 from contextlib import contextmanager
 

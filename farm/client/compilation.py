@@ -43,12 +43,12 @@ def compile_input(
     return bundle
 
 
-def compile_source(source: Source, *, verify: bool) -> Bundle:
+def compile_source(source: Source, *, verify: bool, local_fallback: bool) -> Bundle:
     """A graph that has been read already, for this machine. Its bundle is not kept."""
     targets, prepared = [target_named("host").name], Prepared(source, ())
     return on_farm(
         lambda farm: compile_input(farm, source, {}, DEFAULTS, targets, prepared, verify=verify),
-        local_fallback=False,
+        local_fallback=local_fallback,
     )
 
 

@@ -18,7 +18,7 @@ from farm.runtime.bundle import Code
 from farm.runtime.libc import math_table
 from farm.runtime.loader import Image
 from farm.runtime.memory import KEPT_BYTES, SLACK, address, allocate, dense
-from farm.runtime.plan import DimText, Launch, Require, Routine, Space
+from farm.runtime.plan import DimText, Jump, Launch, Require, Routine, Space
 from farm.runtime.runner import load_runner
 from farm.runtime.targets import Target, baseline_of
 
@@ -42,7 +42,7 @@ class Executable:
         clock: int | None = None,
     ) -> None:
         kernels = list(dict.fromkeys(launch.kernel for launch in routine.launches))
-        self.symbols = symbols
+        self.symbols, self._routine = symbols, routine
         self.runner = load_runner(code.runner, baseline_of(target))
         self._image = Image([code.kernels[kernel] for kernel in kernels], target)
         self._weights = {index: dense(weight) for index, weight in weights.items()}
@@ -59,7 +59,9 @@ class Executable:
 
     @cached_property
     def last_uses(self) -> list[tuple[int, int]]:
-        """In a routine with no loop: each input's last instruction, and its position. The latest is first."""
+        """Each input's last instruction, and its position. The latest is first. A loop leaves none known."""
+        if any(isinstance(x, Jump) for x in self._routine.instructions):
+            return []
         launches = ((n, x) for n, x in self.assembly.origins.items() if isinstance(x, Launch))
         last = {b.index: n for n, x in launches for b in (*x.inputs, *x.outputs) if b.space is Space.INPUT}
         return sorted(((n, index) for index, n in last.items()), reverse=True)

@@ -75,3 +75,16 @@ def test_on_a_gpu(side, depth, is_dynamic):
 @pytest.mark.parametrize("target", [HOST, GPUS[0]], ids=lambda target: target.name)
 def test_an_ordinary_product_has_no_blocks(target):
     assert "volatile" not in llvm_ir(document.encode(product(64, 4608, 64)), target)
+
+
+def weight_gradient(rows, depth, columns):
+    x, dy = tensor(depth, rows), tensor(depth, columns)
+    return Graph((x, dy), (ops.MatMul()(ops.transpose(x, (1, 0)), dy),))
+
+
+@each_target
+@pytest.mark.parametrize(("rows", "columns"), [(17, 20), (300, 270)])
+def test_a_weights_gradient_has_every_row(target, rows, columns):
+    fixed, dynamic = (compiled(weight_gradient(rows, k, columns), target) for k in (2100, Symbol("k")))
+    for run, depth in ((fixed, 2100), *((dynamic, n) for n in (0, 1, 257, 1025))):
+        check_every_term(lambda a, b, run=run: run(a.T.copy(), b), rows, depth, columns)

@@ -30,5 +30,9 @@ def test_a_second_process_builds_nothing_and_no_weights_are_sent(cluster, tmp_pa
             done = subprocess.run([sys.executable, "-c", STEP], env=settings, capture_output=True, text=True)
             assert done.returncode == 0, done.stderr
             batches = json.loads(client(cluster, "status", "--json").stdout)
-            print(batches)
+            names = [f"torch.compile: Sequential.forward ({role})" for role in ("backward", "forward")]
+            assert [batch["first"] for batch in batches] == names
+    forward = json.loads(client(cluster, "wait", batches[1]["batch"], "--json").stdout)
+    explained = [client(cluster, "explain", key).stdout for key in forward["results"][0]["kernels"]]
+    assert any("MatMul" in text for text in explained)
     assert sum(len(body) for _, _, body in recorder.requests) < 30_000

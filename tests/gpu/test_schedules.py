@@ -182,3 +182,27 @@ def test_sizes_that_make_a_dimension_negative_are_refused():
     graph = graph_of(lambda x: total(0, 1)(ops.Windows(0, 5, 1, 1)(x)), [(Symbol("n", 1, 64),)])
     with pytest.raises(FarmError, match="too small"):
         call_kernel(encode(graph), GPUS[0], [data(2)], [data(())], [2])
+
+
+def test_tensor_cores_keep_float32s_precision_and_its_special_values():
+    a, b = data((40, 48)), data((48, 24), seed=1)
+    a[0, 0], a[1, 1], a[2, 2], a[3, 3], b[0, 0] = np.inf, np.nan, 3.4e38 / 8, -np.inf, 0
+    b[3, 1] = 1  # whose lower planes are 0, and must not turn the infinity into NaN
+    emulated = Emulated(graph_of(ops.MatMul(), (a.shape, b.shape)), GPUS[0])
+    assert emulated.kinds == {"tensor product"}
+    with np.errstate(invalid="ignore"):
+        expected, scale = a.astype(np.float64) @ b, np.nan_to_num(abs(a.astype(np.float64)) @ abs(b))
+    [found] = emulated(a, b)
+    np.testing.assert_array_equal(found[[0, 1, 3]], expected[[0, 1, 3]])
+    assert (abs(found - expected)[[2, *range(4, 40)]] <= 3e-7 * scale[[2, *range(4, 40)]]).all()
+
+
+def test_attention_in_float16_takes_the_tensor_cores():
+    shapes = (1, 2, 40, 32), (1, 2, 70, 32), (1, 2, 70, 32)
+    graph = graph_of(lambda *x: ops.attend(ops.Attention(0.2), *x), shapes, "float16")
+    emulated = Emulated(graph, GPUS[0])
+    assert emulated.kinds == {"tensor attention"}
+    q, k, v = arrays = [data(shape, "float16", n) for n, shape in enumerate(shapes)]
+    weights = np.exp(0.2 * q.astype(np.float64) @ k.swapaxes(2, 3))
+    expected = weights / weights.sum(3, keepdims=True) @ v
+    np.testing.assert_allclose(emulated(*arrays)[0], expected, rtol=2**-11, atol=1e-3)  # a result is rounded

@@ -120,3 +120,21 @@ def test_other_files_and_programs_are_named(tmp_path):
     ):
         with pytest.raises(farm.FarmError, match=message):
             formats.read(input, {})
+
+
+@torch.library.custom_op("tests::bump", mutates_args=["x"])
+def bump(x: torch.Tensor) -> None:
+    x.add_(100)
+
+
+def export_of(function):
+    module = type("Module", (nn.Module,), {"forward": lambda _, x: function(x)})()
+    return torch.export.export(module, (torch.ones(3),))
+
+
+def test_nothing_that_a_program_does_or_returns_is_dropped():
+    assert formats.read(export_of(lambda x: {"é": x + 1, 'a"b': -x}), {}).output_names == ("é", 'a"b')
+    with pytest.raises(farm.FarmError, match=r"tests.bump.*it is not supported"):
+        formats.read(export_of(lambda x: (bump(y := x * 2), y)), {})
+    with pytest.raises(farm.FarmError, match='"output_0" is not a tensor'):
+        formats.read(export_of(lambda x: (x.shape[0], x + 1)), {})

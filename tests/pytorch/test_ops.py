@@ -36,6 +36,8 @@ def reductions(x):
         *x.sort(1),
         x.argmin(),
         (x > 0).any(1),
+        (x.abs() * 9).byte().all(1),
+        (x.abs() * 9).byte().any(()),
     )
 
 
@@ -114,6 +116,16 @@ def test_convolutions(function, filters, settings):
     count = filters[0] if function is F.conv2d else filters[1] * settings["groups"]
     arguments = leaf(2, 4, 8, 7), leaf(*filters), leaf(count)
     assert_as_eager(lambda *x: function(*x, **settings), *arguments, rtol=1e-4, atol=5e-5)
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_layers_large_enough_for_blocked_sums_and_winograds_method(exact):
+    def function(image, filters, weights):
+        return F.linear(F.conv2d(image, filters / 24, padding=1).flatten(2).mT, weights / 8) / 50
+
+    arguments = leaf(3, 64, 30, 29), leaf(64, 64, 3, 3), leaf(40, 64)
+    through = compiled(function, exact=exact, verify=True)
+    assert_as_eager(function, *arguments, through=through, rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize("kind", ["causal", "masked"])

@@ -81,6 +81,38 @@ def test_inputs_that_overlap_are_written_to():
     torch.testing.assert_close(x, y)
 
 
+def test_rows_that_come_to_overlap_are_read_right():
+    function, memory = compiled(lambda x: x * 2, True), torch.arange(40.0)
+    for x in (memory[:36].view(4, 9)[:, :5].detach(), memory[:16].unfold(0, 7, 3).detach()):
+        torch.testing.assert_close(function(x), x * 2)
+
+
+def test_tensors_that_no_guard_covers_may_lie_in_any_way():
+    x, w = leaf(4, 6), leaf(6, 3)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t.contiguous(), lambda t: t):
+        assert_as_eager(lambda x, w: x @ w, x, w)
+    [zeros] = torch.autograd.grad(compiled(torch.sin)(x).sgn().sum(), x)  # from a gradient with no memory
+    assert not zeros.any()
+    sliced = torch.randn(4, 12)[:, ::2]
+    assert_as_eager(lambda x, rows, w: x.slice_scatter(rows, 0, 0, 2) @ w, sliced, torch.randn(2, 6), w)
+
+
+@torch.library.custom_op("tests::unlike_its_fake", mutates_args=())
+def unlike_its_fake(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return x.to(dtype).T.contiguous().T
+
+
+unlike_its_fake.register_fake(lambda x, _: torch.empty_like(x))
+
+
+@pytest.mark.filterwarnings("ignore:Kernel Farm")
+def test_an_eager_result_is_checked_against_its_fake():
+    function, x = compiled(lambda *x: unlike_its_fake(*x)[1] + 0, strict=False), torch.randn(3, 5)
+    torch.testing.assert_close(function(x, torch.float32), x[1])
+    with pytest.raises(farm.FarmError, match=r"is torch.float16\[3, 5\] on cpu, but was traced as"):
+        function(x, torch.float16)
+
+
 def network():
     stem = nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(inplace=True), nn.MaxPool2d(2)
     return nn.Sequential(*stem, nn.Flatten(), nn.Linear(128, 5))
@@ -168,6 +200,14 @@ def test_each_module_has_its_own_weights_and_sees_them_change(freeze, monkeypatc
     models[0].load_state_dict(models[1].state_dict())
     torch.testing.assert_close(compiled(models[0], freeze=freeze)(x), models[1](x))
     assert [bool(bundle.weights) for _, bundle in graphs] == ([True] * 3 if freeze else [False])
+
+
+@torch.inference_mode()
+def test_weights_that_have_no_version_are_not_frozen():
+    x, model, other = torch.randn(2, 5), nn.Linear(5, 4), nn.Linear(5, 4)
+    (function := compiled(model, freeze=True))(x)
+    model.load_state_dict(other.state_dict())
+    torch.testing.assert_close(function(x), other(x))
 
 
 def test_what_we_lack_is_left_to_eager_with_one_warning(monkeypatch):

@@ -13,6 +13,7 @@ import torch
 
 from farm.client.compilation import compile_source
 from farm.client.torch.settings import Settings
+from farm.errors import FarmError
 from farm.formats.torch.graphs import Part, View
 from farm.formats.torch.layouts import Layout
 from farm.formats.torch.tracer import array_of
@@ -45,7 +46,7 @@ class _Strided(NamedTuple):
 class _Shaped(NamedTuple):
     """A part's layouts at one set of sizes, in plain numbers."""
 
-    unchecked: list[tuple[int, _Strided]]
+    expected: list[tuple[int, str, torch.dtype, _Strided]]
     outputs: list[int | tuple[torch.dtype, _Strided]]
     results: list[int | tuple[int, _Strided | None, int, torch.dtype]]
 
@@ -74,8 +75,8 @@ class CompiledPart:
         for n in self._scalars:
             if isinstance(tensors[n], float):
                 tensors[n] = torch.tensor(tensors[n], dtype=torch.float64, device=_CPU)
-        for n, layout in shaped.unchecked:
-            tensors[n] = _restrided(tensors[n], layout)
+        for n, name, dtype, layout in shaped.expected:
+            tensors[n] = _conforming(tensors[n], name, dtype, layout)
         if shaped.outputs:
             first = len(tensors)
             tensors += [tensors[x] if isinstance(x, int) else _empty(*x) for x in shaped.outputs]
@@ -122,7 +123,7 @@ class CompiledPart:
             )
 
         return _Shaped(
-            [(n, numbers(layout)) for n, layout in part.unchecked],
+            [(n, name, dtype, numbers(layout)) for n, name, dtype, layout in part.expected],
             [x if isinstance(x, int) else (x[0], numbers(x[1])) for x in part.outputs],
             [
                 (x.base, numbers(x.layout) if x.layout else None, evaluate(x.offset, values), x.dtype)
@@ -151,8 +152,13 @@ class CompiledPart:
             memory = weights[n].as_strided((weights[n].numel(),), (1,))
             return array_of(memory).reshape(source.graph.weights[n].shape)
 
-        program = Program(compile_source(replace(source, weight=weight), verify=self._settings.verify))
-        if not self._settings.profile:
+        settings = self._settings
+        program = Program(
+            compile_source(
+                replace(source, weight=weight), verify=settings.verify, local_fallback=settings.local_fallback
+            )
+        )
+        if not settings.profile:
             return program
         from farm.client.torch.profiles import profiled
 
@@ -166,12 +172,25 @@ def _empty(dtype: torch.dtype, layout: _Strided) -> Any:
     return tensor
 
 
-def _restrided(tensor: Any, layout: _Strided) -> Any:
-    if tensor.stride() == layout.strides:
+def _conforming(tensor: Any, name: str, dtype: torch.dtype, layout: _Strided) -> Any:
+    """The tensor, or else a copy whose memory is as the kernels were told."""
+    if tensor.dtype is not dtype or tensor.shape != layout.shape or not tensor.is_cpu:
+        raise FarmError(
+            f'"{name}" is {tensor.dtype}{list(tensor.shape)} on {tensor.device}, '
+            f"but was traced as {dtype}{list(layout.shape)} on cpu",
+            hint="check any custom op's fake function, and any hooks on saved tensors",
+        )
+    strides = tensor.stride()
+    is_alike = strides == layout.strides or all(
+        size < 2 or step == other for size, step, other in zip(*layout, strides, strict=True)
+    )
+    if is_alike and not (
+        tensor._is_zerotensor() or tensor.is_neg()
+    ):  # whose memory does not hold their values
         return tensor
     # Along an expanded axis, one element stands for all.
     first = tuple(slice(None if step else 1) for step in layout.strides)
-    (copy := _empty(tensor.dtype, layout))[first] = tensor[first]
+    (copy := _empty(dtype, layout))[first] = tensor[first]
     return copy
 
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from torch import fx
+from torch import fx, nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._guards import TracingContext
 
@@ -20,7 +21,7 @@ from farm.errors import FarmError
 from farm.formats.torch.graphs import Refusal, op_of, read_part, refusals
 from farm.formats.torch.saving import DECOMPOSITIONS, partition
 
-_WRAPPERS = re.compile(r"/torch/(_dynamo/|nn/modules/module\.py)")
+_WRAPPERS = re.compile(r"/torch/(_dynamo/|nn/modules/module\.py)|<locals>\.(wrap|inner|decorat)\w*$")
 
 _warned: set[str] = set()
 
@@ -29,6 +30,8 @@ def compile_module(
     module: fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any]
 ) -> Callable[..., Any]:
     settings, title = Settings.of(options), _title(module)
+    if any(isinstance(x, nn.Parameter) and x.is_inference() for x in examples):
+        settings = replace(settings, freeze=False)  # these have no version to tell of a change
     forward, backward, inference = (
         cacheable(partial(_compile_graph, settings, title, role)) for role in ("forward", "backward", "")
     )
@@ -49,7 +52,9 @@ def _title(module: fx.GraphModule) -> str:
     context = TracingContext.try_get()
     traced = context.traced_code if context else []
     # The first may be a wrapper. The functions that it calls follow as they return, so the outermost is last.
-    codes = (x for x in (*traced[:1], *reversed(traced)) if not _WRAPPERS.search(x.co_filename))
+    codes = (
+        x for x in (*traced[:1], *reversed(traced)) if not _WRAPPERS.search(x.co_filename + x.co_qualname)
+    )
     return next((f"torch.compile: {x.co_qualname}" for x in codes), "torch.compile")
 
 

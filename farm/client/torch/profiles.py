@@ -18,7 +18,8 @@ def profiled(program: Program, title: str) -> Program:
 
 
 def _print(program: TimedProgram, title: str) -> None:
-    kernels = program.so_far()
+    if not (kernels := program.so_far()):
+        return
     total = sum(x.seconds for x in kernels)
     lines = [
         f"{title}: {1e3 * total:,.1f} ms in {len(kernels)} kernels",

@@ -15,6 +15,7 @@ class Settings:
     exact: bool = False
     verify: bool = False
     profile: bool = False
+    local_fallback: bool = False
 
     @classmethod
     def of(cls, options: Mapping[str, bool]) -> Settings:

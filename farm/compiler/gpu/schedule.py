@@ -230,13 +230,8 @@ def _product(stage: Stage, vector: Symbol) -> TensorProduct | Product | None:
     if stage.reduces[0].dtype is DType.FLOAT32:
         return _tensor_product(stage, rows, columns)
     sizes = _size(rows), _size(columns)
-
-    def fills_the_gpu(side: int) -> bool:
-        tiles = math.prod(-(-size // (SIDE * side)) for size in sizes)
-        return min(sizes) > SIDE * side // 2 and tiles * _size(stage.axes) >= ENOUGH_BLOCKS * math.prod(sizes)
-
-    side = next(filter(fills_the_gpu, (4,)), 2)
-    return Product(stage, rows, columns, side, 16)
+    tiles = math.prod(-(-size // (4 * SIDE)) for size in sizes) * _size(stage.axes) // math.prod(sizes)
+    return Product(stage, rows, columns, 4 if min(sizes) > 2 * SIDE and tiles >= ENOUGH_BLOCKS else 2, 16)
 
 
 def _tensor_product(stage: Stage, rows: tuple[Symbol, ...], columns: tuple[Symbol, ...]) -> TensorProduct:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ast
 import zipfile
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -99,6 +100,8 @@ def malformed() -> Iterator[None]:
     try:
         yield
     except (
+        ArithmeticError,
+        AttributeError,
         LookupError,
         TypeError,
         ValueError,
@@ -107,6 +110,7 @@ def malformed() -> Iterator[None]:
         OSError,
         EOFError,
         zipfile.BadZipFile,
+        zlib.error,
     ) as error:
         problem = f"{type(error).__name__}: {error!s:.300}".partition("\n")[0]
         raise FarmError(

@@ -46,6 +46,7 @@ _ENUMS = {
     "as_memory_format": serialize._SERIALIZE_TO_TORCH_MEMORY_FORMAT,
     "as_layout": serialize._SERIALIZE_TO_TORCH_LAYOUT,
 }
+_ASSERTIONS = re.compile(r"torch\.ops\.aten\.(_assert_|sym_constrain_range)")
 _LISTS = "as_sym_ints", "as_sym_floats", "as_sym_bools", "as_optional_tensors"
 _PLAIN = "as_int", "as_ints", "as_bool", "as_bools", "as_string", "as_strings"
 
@@ -95,7 +96,9 @@ class _Reader:
             if not size.node.expr.is_Symbol or tracer.sizes.dim(size) != symbol:
                 raise FarmError(f"its ops need {symbol} to be {size}", hint=f"fix it with --dim {symbol}=N")
         results = zip(self._output_names(), self._converted(traced, nodes), strict=True)
-        named = {name: x for name, x in results if isinstance(x, torch.Tensor)}
+        named = {name: x for name, x in results if x is not None}
+        if numbers := [name for name, x in named.items() if not isinstance(x, torch.Tensor)]:
+            raise FarmError(f'its output "{numbers[0]}" is not a tensor', hint="return it as one")
         outputs = tuple(map(tracer.converted, named.values()))
         used = tuple(x for x in topological_order(outputs) if x in tracer.weights)
         graph = Graph((*inputs, *tracer.keys.inputs_for(outputs)), outputs, used)
@@ -167,7 +170,7 @@ class _Reader:
             least, most = chosen.low, chosen.high
         if least < low or (high and most and most > high):
             allowed = f"{low} or more" if high is None else f"{low} to {high}"
-            raise FarmError(f"it was exported for {label} of {allowed}, which is not all that was asked for")
+            raise FarmError(f"it was exported for {label} of {allowed}", hint="ask for sizes within that")
         if least == most:
             return self._symbols.setdefault(name, least)
         example, source = max(min(hint, most or hint), least, 2), ConstantSource(f"size{len(self._symbols)}")
@@ -182,7 +185,8 @@ class _Reader:
         """The keys, if it returns a dict of tensors."""
         count = len(self._module.graph.outputs)
         tree = json.loads(self._module.module_call_graph[0]["signature"]["out_spec"])[1]
-        keys = re.findall(r'"([^"]+)"', str(tree["context"]))
+        context = json.loads(tree["context"]) if str(tree["context"]).startswith("[") else []
+        keys = [x for x in context if isinstance(x, str)]
         is_flat = len(set(keys)) == len(tree["children_spec"]) == count
         return keys if is_flat else [f"output_{n}" for n in range(count)]
 
@@ -191,10 +195,8 @@ class _Reader:
         for declared, value in zip(body.inputs, arguments, strict=True):
             _assign(declared, value, values)
         for step in body.nodes:
-            if all("as_sym_bool" in x or "as_none" in x for x in step.outputs) and not re.search(
-                r"_\.\w+$", step.target
-            ):
-                continue  # an assertion
+            if _ASSERTIONS.match(step.target) or any("as_sym_bool" in x for x in step.outputs):
+                continue  # an assertion, or its condition
             path = step.metadata.get("nn_module_stack", ",").rpartition(";")[2].split(",")[1]
             label = "/".join(filter(None, (path, step.name)))
             with located(place=f'node "{label}" ({step.target.removeprefix("torch.ops.")})'):

@@ -55,8 +55,8 @@ class Part:
     # The argument behind each input. An input that carries the symbols follows, and then any random key.
     inputs: list[int]
     frozen: list[int]  # the argument behind each of the first weights
-    # Inputs that eager has just computed. No guard has checked that they have their fake tensors' strides.
-    unchecked: list[tuple[int, Layout]]
+    # What is read by address. No guard covers a saved tensor, a gradient or the result of an eager op.
+    expected: list[tuple[int, str, torch.dtype, Layout]]
     outputs: list[tuple[torch.dtype, Layout] | int]  # a new tensor, or the argument that is written over
     copies: list[tuple[int, int]]  # arguments that cannot be written in place, each with its output
     results: list[View | Dim]
@@ -98,8 +98,10 @@ def name_of(node: fx.Node) -> str:
 
 
 def op_of(node: fx.Node) -> str:
-    target = getattr(node.target, "overloadpacket", None)
-    return str(target) if target else getattr(node.target, "__name__", str(node.target))
+    """A higher-order op is named with the op that it wraps."""
+    targets = node.target, *(x for x in node.args if isinstance(x, torch._ops.OpOverload))
+    names = (str(getattr(x, "overloadpacket", None) or getattr(x, "__name__", x)) for x in targets)
+    return " of ".join(names)
 
 
 def _memory_of(node: fx.Node) -> set[StorageWeakRef]:
@@ -288,6 +290,8 @@ def read_part(
         and Layout.of(value_of(x), sizes).is_dense
     ]
     live = [x for x in read if x not in set(fixed)]
+    bases = (x.base for x in returned if isinstance(x, View) and x.layout)
+    viewed = [arguments[n] for n in bases if n < len(arguments)]
     carrier = parameter(TensorType(DType.BOOL, (0, *reader.symbols)), "sizes")
     inputs = (*map(reader.memories.__getitem__, live), carrier, *reader.tracer.keys.inputs_for(values))
     constants = [x for x in reader.tracer.weights if x in used]
@@ -301,9 +305,9 @@ def read_part(
         [positions[x] for x in live],
         [positions[x] for x in fixed],
         [
-            (positions[x], Layout.of(value_of(x), sizes))
-            for x in live
-            if x.op != "placeholder" and _tensors([x])
+            (positions[x], name_of(x), value_of(x).dtype, Layout.of(value_of(x), sizes))
+            for x in dict.fromkeys((*live, *viewed))
+            if x not in reader.assigned and isinstance(value_of(x), torch.Tensor)
         ],
         outputs,
         copies,

@@ -14,7 +14,7 @@ import torch
 from farm import ops
 from farm.formats.torch.sizes import Sizes
 from farm.ir import Dim, DType, Node, Shape
-from farm.ir.dims import exact_quotient, product, total, typical
+from farm.ir.dims import at_most, exact_quotient, product, total, typical
 from farm.ir.lazy import cached_property
 
 
@@ -58,7 +58,7 @@ class Layout:
         for slower, n in zip([None, *self._moving], self._moving, strict=False):
             step = self.strides[n]
             size = self.shape[n] if slower is None else exact_quotient(self.strides[slower], step)
-            if size is None or typical(size) < typical(self.shape[n]):
+            if size is None or not at_most(self.shape[n], size):
                 return None
             sizes[n] = size
         return (*(sizes.get(n, 1) for n in self._order), *([] if step == 1 else [step]))

@@ -8,7 +8,7 @@ from typing import TypeAlias
 from farm import ops
 from farm.formats.converters import Converters, axes_or_all
 from farm.formats.torch.call import Call, Table, Value, along, typed
-from farm.ir import Dim, Node
+from farm.ir import Dim, DType, Node
 from farm.ir.dims import product
 
 CONVERTERS: Table = Converters()
@@ -35,13 +35,14 @@ def reduce_all(call: Call, x: Node, *_: object) -> Node:
 
 @CONVERTERS.add("sum.dim_IntList", "mean.dim", "prod.dim_int", "amax", "amin", "any.dim", "all.dim")
 def reduce(call: Call, x: Node, axes: Axes, *_: object) -> Node:
-    return _REDUCTIONS[call.op](_axes(x, axes), True)(call.wide(x))
+    x = ops.cast(x, DType.BOOL) if call.op in ("any", "all") else call.wide(x)
+    return _REDUCTIONS[call.op](_axes(x, axes), True)(x)
 
 
 @CONVERTERS.add("any.dims", "all.dims", "prims.sum", "prims.prod", "prims.amax", "prims.amin")
 def reduce_listed(call: Call, x: Node, axes: Axes, *_: object) -> Node:
     """For these, an empty list means no axis."""
-    return x if axes == [] else reduce(call, x, axes)
+    return reduce(call, ops.reshape(x, (*x.shape, 1)), -1) if axes == [] else reduce(call, x, axes)
 
 
 @CONVERTERS.add("var.correction", "var_mean.correction", "prims.var")
