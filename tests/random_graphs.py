@@ -316,6 +316,7 @@ class _Builder:
         if x.rank > 4 or self.rng.random() < 0.6:
             return ops.attend(op, x, keys, values, bias=bias, stop=stop)
         x, keys = (ops.reshape(y, (*(1,) * (4 - y.rank), *y.shape)) for y in (x, keys))
+        stop = not self.special and stop  # a NaN may or may not reach the gradient of a hidden key
         result = ops.attend(op, x, keys, self.operand(x.dtype, keys.shape), bias=bias, stop=stop)
         return self.random.choice(ops.attention_gradients(result, self.operand(x.dtype, x.shape)))
 

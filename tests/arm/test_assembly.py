@@ -79,6 +79,8 @@ def test_the_runner_acquires_and_releases():
         ("load atomic", "inside", "seq_cst"),
         ("atomicrmw xchg", "status", "monotonic"),  # after `inside` is acquired
         ("store atomic", "taken", "release"),
+        # One of OpenMP's threads, whose barrier orders it.
+        ("atomicrmw or", "status", "monotonic"),
         # A worker.
         ("atomicrmw add", "workers", "monotonic"),
         ("load atomic", "epoch", "monotonic"),  # only a hint: it is read again after entering

@@ -66,7 +66,7 @@ def test_a_bad_index_in_an_early_block_is_reported():
 @pytest.mark.parametrize("is_dynamic", [False, True])
 def test_on_a_gpu(side, depth, is_dynamic):
     run = Emulated(product(side, Symbol("k") if is_dynamic else depth, side))
-    assert ("product" in run.kinds) == (side == 8)
+    assert ("tensor product" in run.kinds) == (side == 8)
     check_no_drift(run, side, depth, side)
     for steps in (0, 1, 2048, 2049) * is_dynamic + (depth,):
         check_every_term(run, side, steps, side)

@@ -95,9 +95,9 @@ class _Head:
         task.run((i,), Store(largest, i, greatest(over(j, count, Larger(), load(weights, at)), lowest)))
         weight = weight_of(load(weights, at), load(largest, i))
         total = over(j, count, ops.Add, weight)
-        task.run(
-            (i,), Store(weights, at, weight), Store(inverse, i, where(total > 0, total.like(1) / total, 0))
-        )
+        # The total is 0 if no key is seen, and otherwise at least 1 or else NaN, which must spread.
+        share = total.like(1) / where(total < 1, total.like(1), total)
+        task.run((i,), Store(weights, at, weight), Store(inverse, i, share))
         task.run(
             (i,),
             Store(mean, i, over(j, count, ops.Add, load(weights, at) * load(pulls, at)) * load(inverse, i)),
