@@ -81,6 +81,7 @@ def pooling(x):
         *F.max_pool2d(x, 3, 2, 1, ceil_mode=True, return_indices=True),
         F.max_pool2d(x[0], (2, 3), 1, dilation=2),
         F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, count_include_pad=False),
+        F.max_pool2d(x[:1, :1], 2),
         F.avg_pool2d(x, 2, 3),
         F.adaptive_avg_pool2d(x, (4, 3)),
         F.interpolate(x, scale_factor=1.5, mode="bilinear"),

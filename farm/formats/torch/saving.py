@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from farm.formats.torch.graphs import value_of
 
@@ -40,7 +41,9 @@ _LIBRARY.impl("attention_backward", _eager_backward, "CompositeExplicitAutograd"
 
 def _without_image(dy: Any, x: Any, *settings: Any) -> Any:
     """A max pooling's gradient needs only the shape of its operand."""
-    if all(isinstance(step, int) and not step for step in x.stride()):
+    if all(
+        statically_known_true((size - 1) * step <= 0) for size, step in zip(x.shape, x.stride(), strict=True)
+    ):
         return NotImplemented
     return aten.max_pool2d_with_indices_backward(dy, dy.new_zeros(()).expand(x.shape), *settings)
 
