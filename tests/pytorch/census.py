@@ -1,8 +1,8 @@
 """Train the census, compiled and in eager: `FARM_SHARED=... python -m tests.pytorch.census`."""
 
 import os
-import runpy
 import sys
+from importlib import import_module
 
 import torch
 
@@ -25,7 +25,8 @@ def losses(make, wrap):
 
 
 def main():
-    census, errors = runpy.run_path(f"{os.environ['FARM_SHARED']}/torch/models.py")["CENSUS"], []
+    sys.path.insert(0, f"{os.environ['FARM_SHARED']}/torch")
+    census, errors = import_module("models").CENSUS, []
     del census["lstm"]  # which Dynamo leaves to eager
     for name, make in census.items():
         torch.compiler.reset()
