@@ -8,10 +8,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache
 from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
+from torch._inductor import codecache
 from torch._inductor.output_code import OutputCode
 
 from farm.client.prepared import code_digest
@@ -52,5 +54,7 @@ def caching(settings: Settings, title: str) -> Iterator[None]:
         config.patch(
             {"enable_autograd_cache": False, "enable_remote_autograd_cache": False} if is_off else {}
         ),
+        # For its key, PyTorch would import all of Inductor's back ends, which takes most of a second.
+        patch.object(codecache, "init_backend_registration", lambda: None),
     ):
         yield

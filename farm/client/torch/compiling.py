@@ -20,6 +20,7 @@ from farm.client.torch.splitting import around, whole
 from farm.errors import FarmError
 from farm.formats.torch.graphs import Refusal, op_of, read_part, refusals
 from farm.formats.torch.saving import DECOMPOSITIONS, partition
+from farm.ir.collector import uncollected
 
 _WRAPPERS = re.compile(r"/torch/(_dynamo/|nn/modules/module\.py)|<locals>\.(wrap|inner|decorat)\w*$")
 
@@ -35,7 +36,7 @@ def compile_module(
     forward, backward, inference = (
         cacheable(partial(_compile_graph, settings, title, role)) for role in ("forward", "backward", "")
     )
-    with caching(settings, title):
+    with caching(settings, title), uncollected():
         compiled: Callable[..., Any] = aot_autograd(
             fw_compiler=forward,
             bw_compiler=backward,
