@@ -52,7 +52,7 @@ def emit_module(
         threads = threads_of(schedule)
         attributes = f'nounwind convergent "nvvm.maxntid"="{threads}"'
         if isinstance(schedule, TensorProduct):
-            attributes += f' "nvvm.minctasm"="{schedule.tiling.resident}"'
+            attributes += ' "nvvm.minctasm"="1"'  # so that it may have all the registers that it needs
         f = Function(f"ptx_kernel void @{name}({', '.join(parameters)}) {attributes}", target)
         memory = DeviceMemory(f)
         memory.values.update({symbol: f.named(f"%s{k}", DType.INT64) for k, symbol in enumerate(symbols)})

@@ -239,7 +239,7 @@ def _tensor_product(stage: Stage, rows: tuple[Symbol, ...], columns: tuple[Symbo
         rows, columns = columns, rows
     (total,) = stage.reduces
     dtype, sizes = operand_type(total.args[0].args), (_size(rows), _size(columns))
-    tiling = choose_tiling(dtype, _size(stage.axes) // math.prod(sizes), *sizes, _size(total.binds))
+    tiling = choose_tiling(dtype, _size(stage.axes) // math.prod(sizes), *sizes)
     return TensorProduct(stage, rows, columns, dtype, tiling)
 
 

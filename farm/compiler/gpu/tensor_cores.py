@@ -24,7 +24,6 @@ class Tiling:
     columns: int
     depth: int
     warps: tuple[int, int, int]
-    resident: int = 1
 
 
 def operand_type(operands: Iterable[Term]) -> DType:
@@ -49,21 +48,14 @@ def planes_of(dtype: DType) -> tuple[DType, int]:
     return (DType.BFLOAT16, 3) if dtype is DType.FLOAT32 else (dtype, 1)
 
 
-def tile_bytes(dtype: DType, lines: int, steps: int) -> int:
-    """At most, whichever way the tile lies."""
-    narrow, planes = planes_of(dtype)
-    return planes * narrow.size * (lines * steps + PADDING * max(lines, steps))
-
-
-def choose_tiling(dtype: DType, batch: int, rows: int, columns: int, steps: int) -> Tiling:
-    wide = dtype is DType.FLOAT32
-    for t in (Tiling(128, 128, 16 if wide else 64, (2, 4, 1)), Tiling(64, 64, 32 if wide else 64, (2, 2, 1))):
-        if (
-            batch * math.ceil(rows / t.rows) * math.ceil(columns / t.columns) >= MULTIPROCESSORS
-            and min(rows, columns) > t.rows // 2
-        ):
-            return t
-    return Tiling(32, 32, 64 if wide else 128, (1, 2, 4))
+def choose_tiling(dtype: DType, batch: int, rows: int, columns: int) -> Tiling:
+    """The largest tile that still gives each multiprocessor a block. The smallest shares its sum instead."""
+    is_wide = dtype is DType.FLOAT32  # whose three planes leave room for fewer steps
+    for side, depth, warps in ((128, 16, (2, 4, 1)), (64, 32, (2, 2, 1))):
+        blocks = batch * math.ceil(rows / side) * math.ceil(columns / side)
+        if blocks >= MULTIPROCESSORS and min(rows, columns) > side // 2:
+            return Tiling(side, side, depth if is_wide else 64, warps)
+    return Tiling(32, 32, 64 if is_wide else 128, (1, 2, 4))
 
 
 def attention_keys(dtype: DType, depth: int, width: int) -> int:
