@@ -25,6 +25,7 @@ ALIGNMENT = 64  # a cache line, and the widest vector
 KEPT_BYTES, SLACK = 64 << 20, 4
 _HUGE_PAGE = 2 << 20
 _DATA_OFFSET = object.__basicsize__  # in NumPy's C interface, `data` follows the object's header
+_MADV_POPULATE_WRITE = 23  # since Linux 5.14
 _pointer_at = ctypes.c_int64.from_address
 
 
@@ -64,11 +65,12 @@ def allocate(size: int) -> Array:
     return block[start : start + size]
 
 
-def ask_for_huge_pages(start: int, size: int) -> None:
-    """For memory that another allocator has just given. It is only advice, so a refusal is ignored."""
-    if size >= 2 * _HUGE_PAGE:
+def spare_page_faults(start: int, size: int) -> None:
+    """Ask for huge pages, or else for all the small ones at once. A refusal does no harm."""
+    if size >= _HUGE_PAGE // 8:
         first = aligned(start, mmap.PAGESIZE)
-        libc.madvise(first, start + size - first, mmap.MADV_HUGEPAGE)
+        advice = mmap.MADV_HUGEPAGE if size >= 2 * _HUGE_PAGE else _MADV_POPULATE_WRITE
+        libc.madvise(first, start + size - first, advice)
 
 
 def trim_heap() -> None:

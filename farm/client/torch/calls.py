@@ -22,7 +22,7 @@ from farm.ir.dims import evaluate
 from farm.runtime.abi import OPENMP_FUNCTIONS
 from farm.runtime.executable import Workspace
 from farm.runtime.libc import function_addresses
-from farm.runtime.memory import KEPT_BYTES, ask_for_huge_pages, trim_heap
+from farm.runtime.memory import KEPT_BYTES, spare_page_faults, trim_heap
 from farm.runtime.program import Program
 
 _KEPT_SHAPES = 256
@@ -168,7 +168,7 @@ class CompiledPart:
 def _empty(dtype: torch.dtype, layout: _Strided) -> Any:
     tensor = torch.empty_strided(*layout, dtype=dtype, device=_CPU)
     # Faulting in small pages takes longer than most kernels take to fill them.
-    ask_for_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    spare_page_faults(tensor.data_ptr(), tensor.nbytes)
     return tensor
 
 
