@@ -34,5 +34,5 @@ def test_a_second_process_builds_nothing_and_no_weights_are_sent(cluster, tmp_pa
             assert [batch["first"] for batch in batches] == names
     forward = json.loads(client(cluster, "wait", batches[1]["batch"], "--json").stdout)
     explained = [client(cluster, "explain", key).stdout for key in forward["results"][0]["kernels"]]
-    assert any("MatMul" in text for text in explained)
+    assert any("float32[5, 300]" in text and " @ " in text for text in explained), explained
     assert sum(len(body) for _, _, body in recorder.requests) < 30_000
