@@ -17,7 +17,8 @@ test: test-tools
 
 test-tools: $(VENV)/.installed-dev
 	$(BIN)/python -m scripts.arm_root & \
-	$(BIN)/python -m scripts.install initdb redis-server docker-compose promtool chromium pgbouncer nginx && wait
+	$(BIN)/python -m scripts.install initdb redis-server docker-compose promtool chromium pgbouncer nginx \
+		clang aarch64-linux-gnu-gcc && wait
 
 # The linked folders are found twice by `mypy .`, and not at all by `ruff check farm`.
 lint: $(VENV)/.installed-dev

@@ -11,7 +11,8 @@ def replaying(program):
 
     That run left its inputs on the GPU. The program must have no control flow.
     """
-    [(workspace, _)] = program._idle
+    [(machine, _)] = program._idle
+    workspace = machine.workspace
 
     def replay():
         for launches in workspace._prepared.values():

@@ -6,16 +6,18 @@ from typing import TYPE_CHECKING
 from farm.errors import FarmError
 
 __version__ = "0.1.0"
-__all__ = ["FarmError", "Program", "Session", "compile", "load"]
+__all__ = ["FarmError", "Program", "Session", "compile", "get_include", "load"]
 
 if TYPE_CHECKING:
     from farm.client.api import compile
+    from farm.runtime.c import get_include
     from farm.runtime.program import Program, load
     from farm.runtime.session import Session
 else:
     # Imported on first use, so that running a bundle never pays for the means to make one.
     _MODULES = {
         "compile": "farm.client.api",
+        "get_include": "farm.runtime.c",
         "load": "farm.runtime.program",
         "Program": "farm.runtime.program",
         "Session": "farm.runtime.session",

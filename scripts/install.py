@@ -16,13 +16,16 @@ DEBIAN = SERVERS | {
     "promtool": "prometheus",
     "pgbouncer": "pgbouncer",
     "nginx": "nginx-light",
+    "clang": "clang libclang-rt-dev",
+    "aarch64-linux-gnu-gcc": "gcc-aarch64-linux-gnu libc6-dev-arm64-cross",
 }
 CONDA_FORGE = SERVERS | {"docker-compose": "docker-compose"}
 
 
 def missing(programs: list[str], packages: dict[str, str]) -> list[str]:
     """The packages that would supply what cannot be found."""
-    return [packages[program] for program in programs if program in packages and not find_program(program)]
+    absent = (program for program in programs if program in packages and not find_program(program))
+    return [package for program in absent for package in packages[program].split()]
 
 
 def succeeds(*command: str) -> bool:

@@ -7,10 +7,12 @@ from farm.compiler.cpu.runner import build_runner
 from farm.ir import document
 from farm.planner.link import link
 from farm.planner.planning import plan_graph
-from farm.runtime.bundle import Bundle, Code
+from farm.runtime.bundle import Bundle
+from farm.runtime.code import Code
 from farm.runtime.plan import Signature
-from farm.runtime.program import Program, initialise
+from farm.runtime.program import Program
 from farm.runtime.targets import runnable_targets
+from farm.runtime.weights import initialise
 from farm.workers.generate import generate
 from farm.workers.verify.tolerance import compare
 from tests.random_graphs import random_graph, static_primitives

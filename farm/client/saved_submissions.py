@@ -99,7 +99,7 @@ def match_by_graph(variants: Sequence[Variant], manifest: Manifest, report: Repo
         found = by_graph.get((digest(variant.document), variant.one_scope))
         return found or dict.fromkeys(targets, Outcome([], error=(variant.error or changed).fields()))
 
-    listed = report.listing.schedules
+    listed = report.listing.by_key
     return [Compiled(x, outcomes(x), manifest.host, report.abi, listed) for x in variants]
 
 

@@ -6,9 +6,9 @@ import logging
 import math
 import os
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import msgspec
 
@@ -16,6 +16,7 @@ from farm.client.inputs import Variant
 from farm.errors import FarmError, contained, located, printable
 from farm.protocol.messages import (
     MAX_DETAILS,
+    Artifact,
     Entry,
     Farm,
     Listing,
@@ -27,11 +28,12 @@ from farm.protocol.messages import (
     Watch,
 )
 from farm.runtime.abi import CONVENTION
-from farm.runtime.bundle import Bundle, Code
+from farm.runtime.bundle import Bundle, Provenance
+from farm.runtime.code import Code
 from farm.runtime.keys import RUNNER, ArtifactKey, needed_artifacts, variant_artifacts
 from farm.runtime.plan import Plan, Routine
-from farm.runtime.program import initialise
 from farm.runtime.targets import cpu_model, runnable_targets, target_named
+from farm.runtime.weights import initialise
 
 _NUMBERS = re.compile(r"(?:-?\d[\d.e+-]{0,24},?\s+){8,}-?\d[\d.e+-]*")
 _ERROR_CHARACTERS = 2000
@@ -49,7 +51,7 @@ class Compiled:
     outcomes: Mapping[str, Outcome]  # by target
     host: str  # the target that its init plan was built for
     abi: int  # the version of its artifacts' calling convention
-    listed: Collection[ArtifactKey] = ()  # the report's artifacts, which say what CPU variants there are
+    listed: Mapping[ArtifactKey, Artifact] = field(default_factory=dict)  # these say what variants there are
 
     @property
     def is_complete(self) -> bool:
@@ -103,10 +105,13 @@ class Compiled:
             finally:
                 self.variant.source = None
             targets = [*self.outcomes, *sorted({target for _, target in self._cpu_variants()})]
-            signature = self.variant.signature
-            features = {"state": signature.state, "ranks": signature.ranks, "random": signature.is_random}
-            requires = tuple(name for name, is_used in features.items() if is_used)
-            return Bundle(signature, plan, weights, {x: code(plan.main, x) for x in targets}, requires)
+            codes = {x: code(plan.main, x) for x in targets}
+            provenance = {x: self.provenance(x, codes[x].kernels) for x in targets}
+            return Bundle(self.variant.signature, plan, weights, codes, provenance=provenance)
+
+    def provenance(self, target: str, kernels: Iterable[str]) -> Provenance:
+        listed = [self.listed[kernel, target] for kernel in kernels]
+        return Provenance(sum(bool(x.verified) for x in listed), sum(bool(x.schedule) for x in listed))
 
 
 def submit(
@@ -248,7 +253,7 @@ def match(variants: Sequence[Variant], targets: Sequence[str], report: Report) -
     def outcome(variant: Variant) -> Outcome:
         return Outcome([], error=variant.error.fields()) if variant.error else next(outcomes)
 
-    listed = report.listing.schedules
+    listed = report.listing.by_key
     return [
         Compiled(x, {target: outcome(x) for target in targets}, host, report.abi, listed) for x in variants
     ]

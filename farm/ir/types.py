@@ -20,6 +20,13 @@ MAX_RANK = 32
 MAX_BYTES = 1 << 46  # half of a Linux process's address space
 
 
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if name not in np.sctypeDict:
+        import ml_dtypes  # noqa: F401 - teaches NumPy the name
+    named: np.dtype[Any] = np.dtype(name)
+    return named
+
+
 class Kind(Enum):
     BOOL = auto()
     SIGNED = auto()
@@ -57,10 +64,7 @@ class DType(StrEnum):
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
-        if self.value not in np.sctypeDict:
-            import ml_dtypes  # noqa: F401 - teaches NumPy the name
-        named: np.dtype[Any] = np.dtype(self.value)
-        return named
+        return numpy_dtype(self.value)
 
     @cached_property
     def computed(self) -> DType:

@@ -147,6 +147,10 @@ class Listing(msgspec.Struct, frozen=True):
     artifacts: list[Artifact]
 
     @property
+    def by_key(self) -> dict[ArtifactKey, Artifact]:
+        return {x.key: x for x in self.artifacts}
+
+    @property
     def schedules(self) -> dict[ArtifactKey, str]:
         return {x.key: x.schedule for x in self.artifacts}
 

@@ -22,6 +22,7 @@ from farm.errors import FarmError
 from farm.versions import Format
 
 ENTRY = "farm_kernel"
+RUNNER_ENTRIES = ("farm_run", "farm_parallel", "farm_worker", "farm_join")  # release 0.1 lacks the last
 SCRATCH_ALIGNMENT = 64
 
 # `Context.math` points to these functions of the C library, over doubles. Only append to the list.
@@ -41,6 +42,10 @@ class Status(IntEnum):
     # Nothing was done: call again with `scratch_needed` bytes. So an artifact needs no metadata.
     NEEDS_SCRATCH = 2
     NEGATIVE_SIZE = 3  # nothing was done: these values of the symbols make a dimension negative
+
+
+def too_large() -> FarmError:
+    return FarmError("at these sizes, a tensor is too large to address")
 
 
 def status_error(status: int) -> FarmError:
@@ -102,13 +107,13 @@ class Opcode(IntEnum):
     Bundles carry their own runners, so never renumber an opcode. A new one needs a version of `CONVENTION`.
     """
 
-    RETURN = 0
+    RETURN = 0  # with a `bytecode.Request`
     ADD = 1  # a = b + c, and likewise for the next four
     MULTIPLY = 2
     FLOOR_DIVIDE = 3
     MINIMUM = 4
     MAXIMUM = 5
-    RESERVE = 6  # stop unless the memory at a, whose size is b, has at least c bytes
+    RESERVE = 6  # stop unless b is at least c; only release 0.1's assembler writes it
     LAUNCH = 7  # call the kernel a, with the buffers in the registers from b on and the dims from c on
     LOAD = 8  # a = the int64 at the address b + c
     JUMP = 9  # go to the instruction whose number is in a, unless b equals c

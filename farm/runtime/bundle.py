@@ -1,17 +1,15 @@
-"""Bundles: a plan, its weights and its artifacts for each target, and the `.farm` file that holds them.
+"""Bundles: a plan, its weights and its code for each target, and the `.farm` file that holds them.
 
-The file is a fixed prefix, a JSON header and data. The prefix has the header's SHA-256, and the header
-has each artifact's. It also has a checksum of all the data, by XXH3, which unlike SHA-256 is about as
-fast as reading the weights. Each piece of data is aligned, and is stored once however often it is used.
+A file has all that a loader needs ready to run: the bytecode, and each CPU target's linked code. It also
+keeps the plan and the artifacts that those were made from, for GPUs, profiles and tools.
+docs/reference/bundles.md describes the format.
 """
 
 from __future__ import annotations
 
-import hashlib
 import math
 import mmap
 import os
-import struct
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -19,29 +17,36 @@ from pathlib import Path
 
 import msgspec
 import numpy as np
-import xxhash
 
 from farm.errors import FarmError
 from farm.ir import Array
-from farm.runtime import abi
+from farm.ir.lazy import cached_property
+from farm.runtime import abi, container
+from farm.runtime.bytecode import Bytecode
+from farm.runtime.code import Code, Linked, LinkedCode
+from farm.runtime.container import MAGIC, PREFIX_SIZE, REMAKE, Span
 from farm.runtime.files import WatchedFile, accessing, replacing
-from farm.runtime.memory import aligned, dense
+from farm.runtime.memory import allocate, dense
 from farm.runtime.plan import Plan, Signature, Tensor, read_plan
-from farm.runtime.targets import Target, baseline_of
+from farm.runtime.targets import BUILDABLE, Target, baseline_of
 from farm.versions import Format
 
-_MAGIC = b"\x89FARM\r\n\x1a"
-_PREFIX = struct.Struct("<8sIIQ32s")  # magic, version, ABI version, the header's size and its SHA-256
-_REMAKE = "copy the bundle again, or build it again with farm submit"
+_MAPPED_BYTES = 1 << 20  # a smaller file is read, which spares each run the check that it is unchanged
+
+
+class Provenance(msgspec.Struct, frozen=True):
+    """What the farm knew of one target's kernels when the bundle was made."""
+
+    verified: int
+    tuned: int
 
 
 @dataclass(frozen=True)
-class Code:
-    """One target's artifacts: the runner, which is empty for a GPU or a variant, and the kernels by hash."""
+class _Ready:
+    """What a file holds of the results of assembling and linking."""
 
-    runner: bytes
-    kernels: Mapping[str, bytes]
-    abi: int = abi.CONVENTION.newest  # the version of the calling convention that they follow
+    bytecode: Bytecode
+    code: Mapping[str, LinkedCode]
 
 
 @dataclass(frozen=True)
@@ -51,12 +56,30 @@ class Bundle:
     weights: Sequence[Array]  # as `plan.weights`
     code: Mapping[str, Code]  # by target name
     requires: tuple[str, ...] = ()  # features of `FORMAT`
+    provenance: Mapping[str, Provenance] = field(default_factory=dict)  # by target name
     file: WatchedFile | None = field(default=None, compare=False)  # if the weights are mapped from one
+    ready: _Ready | None = field(default=None, compare=False)
 
-    def code_for(self, target: Target) -> Code:
-        """All that a target runs. A variant takes what it lacks from its baseline."""
+    @property
+    def abi(self) -> int:
+        [convention] = {code.abi for code in self.code.values()}  # one farm built them all
+        return convention
+
+    @cached_property
+    def bytecode(self) -> Bytecode:
+        if self.ready:
+            return self.ready.bytecode
+        from farm.runtime.assembler import assemble
+
+        return assemble(self.plan, self.signature, self.abi)
+
+    def linked(self, target: Target) -> LinkedCode:
+        """All that a CPU target runs. A variant takes what it lacks from its baseline."""
+        if self.ready and target.name in self.ready.code:
+            return self.ready.code[target.name]
         base = self.code[baseline_of(target).name]
-        return Code(base.runner, {**base.kernels, **self.code[target.name].kernels}, base.abi)
+        whole = replace(base, kernels={**base.kernels, **self.code[target.name].kernels})
+        return whole.linked(self.plan.main.kernels, target)
 
     def write(self, path: str | os.PathLike[str], mode: int = 0o666) -> None:
         """Write the bundle atomically. An old file is replaced, so programs loaded from it keep running."""
@@ -69,16 +92,18 @@ class Bundle:
     def read(path: str | os.PathLike[str]) -> Bundle:
         """Read a bundle and check every byte. The weights are memory-mapped, so processes share them."""
         with accessing(path, "read", "bundle"), Path(path).expanduser().open("rb") as file:
-            if not (start := file.read(len(_MAGIC))):
-                raise FarmError("the file is empty", hint=_REMAKE)
-            if not _MAGIC.startswith(start):
+            if not (start := file.read(len(MAGIC))):
+                raise FarmError("the file is empty", hint=REMAKE)
+            if not MAGIC.startswith(start):
                 raise FarmError("not a bundle", hint="farm submit -o DIR makes a bundle from a model")
             pages = mmap.mmap(file.fileno(), 0, mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ)
             contents = np.frombuffer(pages, np.uint8)
-            _, version, *_ = _PREFIX.unpack(prefix := bytes(_up_to(contents, _PREFIX.size)))
+            if contents.size < _MAPPED_BYTES:
+                (copy := allocate(contents.size))[:] = contents
+                return _decode(copy)
+            prefix = contents[:PREFIX_SIZE].tobytes()
             watched = WatchedFile(file, lambda: _is_intact(contents, prefix))
-            bundle = FORMAT.reader(version)(contents)
-            return replace(bundle, file=watched) if bundle.weights else bundle
+            return replace(_decode(contents), file=watched)
 
 
 def _is_intact(contents: Array, prefix: bytes) -> bool:
@@ -88,31 +113,10 @@ def _is_intact(contents: Array, prefix: bytes) -> bool:
     return False
 
 
-class _Artifact(msgspec.Struct):
-    offset: int  # this and every other offset counts from the start of the data
-    size: int
-    sha256: str
-
-
-class _StoredTarget(msgspec.Struct):
-    runner: _Artifact
-    kernels: dict[str, _Artifact]
-
-
-class _Header(msgspec.Struct, omit_defaults=True):
-    signature: Signature
-    plan: msgspec.Raw  # which has a version of its own
-    weights: list[int]  # offsets
-    targets: dict[str, _StoredTarget]
-    data_size: int
-    data_xxh3: str
-    requires: tuple[str, ...] = ()
-
-
 def is_bundle(path: Path) -> bool:
     """Whether a file is a bundle, by its name (so that a damaged one counts) or else by its first bytes."""
     with suppress(OSError), path.open("rb") as file:
-        if file.read(len(_MAGIC)) == _MAGIC:
+        if file.read(len(MAGIC)) == MAGIC:
             return True
     return path.suffix.lower() == ".farm"
 
@@ -126,94 +130,119 @@ def tensor_view(tensor: Tensor, memory: Array, offset: int) -> Array:
     return np.ndarray(tuple(map(int, tensor.shape)), tensor.dtype.numpy, memory, offset)
 
 
-def _encode(bundle: Bundle) -> list[bytes | memoryview]:
-    pieces: list[bytes | memoryview] = []
-    offsets: dict[bytes, int] = {}
-    size = 0
+class _Artifact(msgspec.Struct):
+    offset: int
+    size: int
 
-    def store(data: bytes | memoryview) -> int:
-        nonlocal size
-        if (digest := xxhash.xxh3_128_digest(data)) not in offsets:
-            offsets[digest] = size
-            pieces.extend((data, bytes(aligned(len(data)) - len(data))))
-            size += aligned(len(data))
-        return offsets[digest]
+
+class _Artifacts(msgspec.Struct):
+    runner: _Artifact
+    kernels: dict[str, _Artifact]
+
+
+class _Source(msgspec.Struct, omit_defaults=True):
+    """What the bundle was linked from, in JSON. It is all the header that version 1 has."""
+
+    signature: Signature
+    plan: msgspec.Raw  # which has a version of its own
+    weights: list[int]  # offsets
+    targets: dict[str, _Artifacts]
+    provenance: dict[str, Provenance] = {}
+
+
+class _Image(msgspec.Struct, array_like=True):
+    span: Span
+    entries: tuple[int, ...]
+
+
+class _Target(msgspec.Struct, array_like=True):
+    name: str
+    images: tuple[_Image, ...]  # the runner and the kernels, or none for a GPU
+
+
+class _Requirements(msgspec.Struct, array_like=True):
+    requires: tuple[str, ...]
+
+
+class _Directory(_Requirements, array_like=True):
+    targets: list[_Target]
+    bytecode: Bytecode
+    weights: list[Span]
+    source: Span
+
+
+def _encode(bundle: Bundle) -> list[bytes | memoryview]:
+    writer = container.Writer()
 
     def artifact(data: bytes) -> _Artifact:
-        return _Artifact(store(data), len(data), hashlib.sha256(data).hexdigest())
+        return _Artifact(*msgspec.structs.astuple(writer.store(data)))
 
-    targets = {
-        name: _StoredTarget(
-            artifact(code.runner), {k: artifact(code.kernels[k]) for k in sorted(code.kernels)}
-        )
+    def images(name: str) -> tuple[_Image, ...]:
+        linked = bundle.ready.code.get(name) if bundle.ready else None
+        if name in BUILDABLE and not BUILDABLE[name].is_gpu:
+            linked = bundle.linked(BUILDABLE[name])
+        return tuple(_Image(writer.store(x.image), x.entries) for x in linked or ())
+
+    weights = [writer.store(dense(weight).reshape(-1).view(np.uint8).data) for weight in bundle.weights]
+    targets = [_Target(name, images(name)) for name in sorted(bundle.code)]
+    artifacts = {
+        name: _Artifacts(artifact(code.runner), {k: artifact(code.kernels[k]) for k in sorted(code.kernels)})
         for name, code in sorted(bundle.code.items())
     }
-    weights = [store(dense(weight).reshape(-1).view(np.uint8).data) for weight in bundle.weights]
-    checksum = xxhash.xxh3_128()
-    for piece in pieces:
-        checksum.update(piece)
-    plan = msgspec.Raw(msgspec.json.encode(bundle.plan))
-    header = msgspec.json.encode(
-        _Header(bundle.signature, plan, weights, targets, size, checksum.hexdigest(), bundle.requires)
-    )
-    header = header.ljust(aligned(_PREFIX.size + len(header)) - _PREFIX.size)
-    [convention] = {code.abi for code in bundle.code.values()}  # one farm built them all
-    versions = FORMAT.version_for(bundle.requires), convention
-    prefix = _PREFIX.pack(_MAGIC, *versions, len(header), hashlib.sha256(header).digest())
-    return [prefix, header, *pieces]
+    plan, offsets = msgspec.Raw(msgspec.json.encode(bundle.plan)), [x.offset for x in weights]
+    source = _Source(bundle.signature, plan, offsets, artifacts, dict(sorted(bundle.provenance.items())))
+    stored = writer.store(msgspec.json.encode(source))
+    directory = _Directory(bundle.requires, targets, bundle.bytecode, weights, stored)
+    version = max(FORMAT.version_for(bundle.requires), _FIRST_LINKED)
+    return writer.finish(msgspec.msgpack.encode(directory), version, bundle.abi)
 
 
 def _decode(file: Array) -> Bundle:
-    _, version, abi_version, header_size, digest = _PREFIX.unpack(_up_to(file, _PREFIX.size))
-    abi.CONVENTION.reader(abi_version)
-    start = _PREFIX.size + header_size
-    text = _up_to(file, start)[_PREFIX.size :]
-    if hashlib.sha256(text).digest() != digest:
-        raise _damaged("its header does not match its SHA-256")
+    version, convention = container.versions(file)
+    read = FORMAT.reader(version)
+    abi.CONVENTION.reader(convention)
     try:
-        header = msgspec.json.decode(text, type=_Header)
-        FORMAT.reader(version, header.requires)
-        plan = read_plan(bytes(header.plan))
-    except msgspec.DecodeError as error:
-        raise FarmError(
-            f"the bundle's header is not understood: {error}", hint="upgrade kernel-farm"
-        ) from None
-    _up_to(file, start + header.data_size)
-    data = file[start:]
-    if xxhash.xxh3_128_hexdigest(data.data) != header.data_xxh3:
-        raise _damaged("its weights and code do not match their checksum")
+        return read(file)
+    except msgspec.DecodeError:
+        raise container.damaged("its directory is malformed") from None
+
+
+def _read_version_1(file: Array) -> Bundle:
+    header, data = container.open_version_1(file)
+    return _from_source(header, data, container.versions(file)[1])
+
+
+def _read_version_2(file: Array) -> Bundle:
+    text, data = container.open_version_2(file)
+    version, convention = container.versions(file)
+    FORMAT.reader(version, msgspec.msgpack.decode(text, type=_Requirements).requires)
+    directory = msgspec.msgpack.decode(text, type=_Directory)
+    code = {
+        target.name: LinkedCode(*(Linked(x.span.of(data), x.entries) for x in target.images))
+        for target in directory.targets
+        if target.images
+    }
+    bundle = _from_source(directory.source.of(data), data, convention)
+    return replace(bundle, requires=directory.requires, ready=_Ready(directory.bytecode, code))
+
+
+def _from_source(text: bytes | memoryview, data: Array, convention: int) -> Bundle:
+    source = msgspec.json.decode(text, type=_Source)
+    plan = read_plan(bytes(source.plan))
 
     def artifact(stored: _Artifact) -> bytes:
-        contents = data[stored.offset : stored.offset + stored.size].tobytes()
-        if hashlib.sha256(contents).hexdigest() != stored.sha256:
-            raise _damaged("an artifact does not match its SHA-256")
-        return contents
+        return Span(stored.offset, stored.size).of(data)
 
-    def code(stored: _StoredTarget) -> Code:
-        kernels = {key: artifact(x) for key, x in stored.kernels.items()}
-        return Code(artifact(stored.runner), kernels, abi_version)
-
-    weights = zip(plan.weights, header.weights, strict=True)
-    return Bundle(
-        header.signature,
-        plan,
-        [tensor_view(weight.tensor, data, offset) for weight, offset in weights],
-        {name: code(target) for name, target in header.targets.items()},
-        header.requires,
-    )
+    code = {
+        name: Code(artifact(x.runner), {key: artifact(y) for key, y in x.kernels.items()}, convention)
+        for name, x in source.targets.items()
+    }
+    weights = [
+        tensor_view(x.tensor, data, offset) for x, offset in zip(plan.weights, source.weights, strict=True)
+    ]
+    return Bundle(source.signature, plan, weights, code, provenance=source.provenance)
 
 
+_FIRST_LINKED = 2
 # A reader takes the whole file.
-FORMAT: Format[Callable[[Array], Bundle]] = Format(
-    "bundle format", {1: _decode, 2: _decode}, {"state": 2, "ranks": 2, "random": 2}
-)
-
-
-def _up_to(file: Array, end: int) -> memoryview:
-    if file.size < end:
-        raise FarmError(f"the bundle is truncated: it ends at byte {file.size:,} of {end:,}", hint=_REMAKE)
-    return file[:end].data
-
-
-def _damaged(cause: str) -> FarmError:
-    return FarmError(f"the bundle is damaged: {cause}", hint=_REMAKE)
+FORMAT: Format[Callable[[Array], Bundle]] = Format("bundle format", {1: _read_version_1, 2: _read_version_2})

@@ -93,23 +93,25 @@ def link(artifact: bytes, image: bytearray) -> dict[str, int]:
     return _Object(artifact).link(image)
 
 
+def link_all(artifacts: Iterable[bytes], target: Target) -> tuple[bytes, list[dict[str, int]]]:
+    """An image of the artifacts, and the offsets of each one's symbols."""
+    image, symbols = bytearray(), []
+    for artifact in map(_Object, artifacts):
+        if artifact.machine != _MACHINES[target.architecture]:
+            raise FarmError(f"the artifact is for ELF machine {artifact.machine}, not for {target.name}")
+        if artifact.undefined:
+            raise FarmError(f"the artifact needs the undefined symbols {', '.join(artifact.undefined)}")
+        symbols.append(artifact.link(image))
+    return bytes(image), symbols
+
+
 class Image:
     """Artifacts in one executable mapping, which lasts as long as this object does."""
 
     def __init__(self, artifacts: Iterable[bytes], target: Target) -> None:
         best_target([target.name])
-        image = bytearray()
-        self._symbols = []
-        for artifact in map(_Object, artifacts):
-            if artifact.machine != _MACHINES[target.architecture]:
-                raise FarmError(f"the artifact is for ELF machine {artifact.machine}, not for {target.name}")
-            if artifact.undefined:
-                raise FarmError(f"the artifact needs the undefined symbols {', '.join(artifact.undefined)}")
-            self._symbols.append(artifact.link(image))
+        image, self._symbols = link_all(artifacts, target)
         self._pages = CodePages(image)
-
-    def exports(self, artifact: int, symbol: str) -> bool:
-        return symbol in self._symbols[artifact]
 
     def address(self, artifact: int, symbol: str) -> int:
         """Where a symbol is, of the artifact at this position."""

@@ -24,6 +24,7 @@ ALIGNMENT = 64  # a cache line, and the widest vector
 # Memory that is kept for the next run is given back if it is over so many bytes, and so many times the need.
 KEPT_BYTES, SLACK = 64 << 20, 4
 _HUGE_PAGE = 2 << 20
+_RECYCLED_ELEMENTS = 4096  # malloc is quicker for fewer
 _DATA_OFFSET = object.__basicsize__  # in NumPy's C interface, `data` follows the object's header
 _MADV_POPULATE_WRITE = 23  # since Linux 5.14
 _pointer_at = ctypes.c_int64.from_address
@@ -50,7 +51,7 @@ def address(array: Array) -> int:
 def allocate(size: int) -> Array:
     """Uninitialised, aligned bytes. Large ones ask for huge pages, which spare faults and TLB misses."""
     try:
-        if size > MAX_BYTES:
+        if not 0 <= size <= MAX_BYTES:
             raise MemoryError
         if size < _HUGE_PAGE:
             alignment, block = ALIGNMENT, np.empty(size + ALIGNMENT, np.uint8)
@@ -94,18 +95,11 @@ def on_huge_pages(arrays: Sequence[Array]) -> Sequence[Array]:
     return copies
 
 
-class HostMemory:
-    """A session's bytes on a CPU."""
-
-    def __init__(self, size: int) -> None:
-        self._block = allocate(size)
-        if size < _HUGE_PAGE:  # fresh pages are zeros already, and are not touched until they are needed
-            self._block.fill(0)
-        self.address = address(self._block)
-
-    def copy(self, spans: Sequence[tuple[int, int, int]]) -> None:
-        for span in spans:
-            ctypes.memmove(*span)
+def zeros(size: int) -> Array:
+    block = allocate(size)
+    if size < _HUGE_PAGE:  # fresh pages are zeros already, and are not touched until they are needed
+        block.fill(0)
+    return block
 
 
 def dense(array: Array) -> Array:
@@ -126,13 +120,21 @@ class Recycler:
     Faulting fresh pages in takes longer than most kernels take to fill them.
     """
 
-    def __init__(self, dtype: np.dtype[Any]) -> None:
-        self._dtype = dtype
+    def __init__(self, name: str, dtype: np.dtype[Any]) -> None:
+        self._name, self._dtype = name, dtype
         # Two, because `result = run()` holds the last result until the next one is there.
         self._lent: deque[tuple[memoryview, weakref.ref[Array]]] = deque(maxlen=2)
 
     def empty(self, shape: Sequence[int]) -> Array:
-        count = math.prod(shape)
+        try:
+            if (count := math.prod(shape)) < _RECYCLED_ELEMENTS and not self._lent:
+                return np.empty(shape, self._dtype)
+            return self._flat(count).reshape(shape)
+        except (FarmError, ValueError) as error:  # NumPy limits the axes even of an empty array
+            problem = f"its shape would be {list(shape)}: {error}"
+            raise FarmError(problem, place=f'output "{self._name}"') from None
+
+    def _flat(self, count: int) -> Array:
         size = count * self._dtype.itemsize
         for position, (memory, borrower) in enumerate(self._lent):
             if borrower() is None and size <= len(memory) <= 2 * size:
@@ -145,4 +147,4 @@ class Recycler:
         # Over a memoryview, this array becomes the base of every view of it, and so outlives them all.
         flat: Array = np.frombuffer(memory, self._dtype, count)
         self._lent.append((memory, weakref.ref(flat)))
-        return flat.reshape(shape)
+        return flat

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from enum import StrEnum
-from typing import ClassVar, Literal, TypeAlias
+from typing import ClassVar, Literal, NamedTuple, TypeAlias
 
 import msgspec
 
-from farm.ir import DType
+from farm.ir import DType, Symbol
 from farm.ir.reasons import Reason
 from farm.ir.state import RANDOM_KEY, State
 from farm.versions import Format, read_json
 
 # A number, or an expression over `s0`, `s1`...: the symbols of the graph's document, in order.
 DimText: TypeAlias = int | str
+_NAMES_SHOWN = 4
 
 
 class Space(StrEnum):
@@ -37,6 +38,13 @@ class _Tagged(msgspec.Struct, frozen=True, tag=str.lower, tag_field="op"):
     pass
 
 
+def _place(nodes: tuple[str, ...]) -> str:
+    """The start of a message about these nodes."""
+    names = ", ".join(f'"{name}"' for name in nodes[:_NAMES_SHOWN])
+    rest = f" and {len(nodes) - _NAMES_SHOWN} more" if len(nodes) > _NAMES_SHOWN else ""
+    return f"{'node' if len(nodes) == 1 else 'nodes'} {names}{rest}" if nodes else ""
+
+
 class Launch(_Tagged, frozen=True):
     kernel: str  # a scope's hash as the scheduler writes it, and a kernel's once the plan is linked
     inputs: tuple[Buffer, ...]
@@ -47,6 +55,10 @@ class Launch(_Tagged, frozen=True):
     traffic: DimText = 0
     # True if a target's variants speed the kernel up. Other launches are stored without the field.
     has_variants: bool | msgspec.UnsetType = msgspec.UNSET
+
+    @property
+    def place(self) -> str:
+        return _place(self.nodes)
 
 
 class Reserve(_Tagged, frozen=True):
@@ -70,6 +82,18 @@ class Load(_Tagged, frozen=True):
     buffer: Buffer
 
 
+LOADED = Symbol(Load.SYMBOL, -(2**63))
+
+
+class Limit(NamedTuple):
+    """`smaller` must be at most `larger`. If not, the message is `problem`, filled with `shown`."""
+
+    smaller: DimText
+    larger: DimText
+    problem: str
+    shown: tuple[DimText, ...]
+
+
 class Require(_Tagged, frozen=True):
     """Fail unless a size is within these limits."""
 
@@ -79,6 +103,19 @@ class Require(_Tagged, frozen=True):
     nodes: tuple[str, ...]
     problem: str | msgspec.UnsetType = msgspec.UNSET  # a message, in which "{}" stands for the size
     shown: tuple[DimText, ...] | msgspec.UnsetType = msgspec.UNSET  # or else for each of these
+
+    @property
+    def place(self) -> str:
+        return _place(self.nodes)
+
+    def limits(self) -> Iterator[Limit]:
+        for is_upper, bound in ((False, self.low), (True, self.high)):
+            if bound is not None:
+                side = "most" if is_upper else "least"
+                plain = f"a size that the data gives is {{}}, but must be at {side} {{}}"
+                shown = (self.shown or (self.size,)) if self.problem else (self.size, bound)
+                pair = (self.size, bound) if is_upper else (bound, self.size)
+                yield Limit(*pair, self.problem or plain, shown)
 
 
 class Assign(_Tagged, frozen=True):
@@ -108,6 +145,11 @@ class Routine(msgspec.Struct, frozen=True):
     @property
     def launches(self) -> list[Launch]:
         return [x for x in self.instructions if isinstance(x, Launch)]
+
+    @property
+    def kernels(self) -> list[str]:
+        """Each once, in the order of their first launches."""
+        return list(dict.fromkeys(launch.kernel for launch in self.launches))
 
 
 class Tensor(msgspec.Struct, frozen=True):
@@ -143,6 +185,9 @@ class Plan(msgspec.Struct, frozen=True, omit_defaults=True):
     init: Routine
     main: Routine
     requires: tuple[str, ...] = ()  # features of `FORMAT`; `version` is then `FORMAT.version_for(requires)`
+
+    def named_symbols(self) -> dict[str, Symbol]:
+        return {f"s{n}": Symbol(f"s{n}", *limits) for n, limits in enumerate(self.symbols)}
 
 
 FORMAT: Format[Callable[[bytes], Plan]] = Format("plan format", {1: msgspec.json.Decoder(Plan).decode})

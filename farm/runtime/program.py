@@ -4,58 +4,46 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from itertools import accumulate
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 from farm.errors import FarmError, GpuUnavailable, located
 from farm.ir import Array
-from farm.ir.dims import evaluate
 from farm.ir.lazy import cached_property
-from farm.runtime.bundle import Bundle, Code, tensor_bytes, tensor_view
-from farm.runtime.executable import Executable, Workspace
-from farm.runtime.interface import Interface, Port, Sizes, TensorInfo
-from farm.runtime.memory import ForeignArray, Recycler, address, aligned, allocate, on_huge_pages
-from farm.runtime.plan import Plan, Space
+from farm.runtime.bundle import Bundle
+from farm.runtime.bytecode import Bytecode
+from farm.runtime.interface import ArrayPort, Interface, TensorInfo
+from farm.runtime.machine import CpuMachine, Executable, Machine
+from farm.runtime.memory import on_huge_pages
 from farm.runtime.seeds import RunKeys
+from farm.runtime.session import Session
 from farm.runtime.targets import TARGETS, VARIANTS, Target, baseline_of, best_target, target_named
 from farm.runtime.threads import thread_count
 
 if TYPE_CHECKING:
     from farm.runtime.cuda.executable import GpuExecutable
-    from farm.runtime.cuda.workspace import GpuWorkspace
-    from farm.runtime.session import Session
-
-_PENDING = np.empty(0)  # stands for an output until the run has told its shape
 
 
 class Program:
     """A compiled graph with its weights. `farm.compile` and `farm.load` make one."""
 
-    _clock: int | None = None  # what times each launch, in a profile
-
     def __init__(self, bundle: Bundle, threads: int | None = None, seed: int | None = None) -> None:
-        self._bundle = bundle
-        self._keys, self._is_random = RunKeys(seed), bundle.signature.is_random
-        self._threads = thread_count(threads)
-        self._interface = Interface(bundle.plan, bundle.signature)
-        self._results = [*self._interface.outputs, *(port for _, port in self._interface.replaced)]
-        # A run pops a workspace and puts it back. Both steps are atomic, so a fork has no lock to copy.
-        self._idle: list[tuple[Workspace | GpuWorkspace, list[Recycler]]] = []
+        self._bundle, self._keys, self._threads = bundle, RunKeys(seed), thread_count(threads)
+        self._has_state = bool(bundle.signature.state)
+        # A run pops a machine and puts it back. Both steps are atomic, so a fork has no lock to copy.
+        self._idle: list[tuple[Machine, Interface]] = []
         self._uploading = threading.Lock()  # a GPU may have no room for the weights twice
 
     @property
     def inputs(self) -> dict[str, TensorInfo]:
         """The `dtype` and `shape` of each input, by name, in the source's order."""
-        return {port.name: self._interface.describe(port) for port in self._interface.inputs}
+        return {port.name: ArrayPort(port).info for port in self._bundle.bytecode.inputs}
 
     @property
     def outputs(self) -> dict[str, TensorInfo]:
         """The `dtype` and `shape` of each output, by name, in the source's order."""
-        return {port.name: self._interface.describe(port) for port in self._interface.outputs}
+        return {port.name: ArrayPort(port).info for port in self._bundle.bytecode.outputs}
 
     @property
     def target(self) -> str:
@@ -69,136 +57,80 @@ class Program:
         place and returned. If it is read-only, it stays as it is, and a new array is returned. On a GPU, the
         inputs and `out` may also be tensors that are there already.
         """
-        if self._bundle.signature.state:
+        if self._has_state:
             raise FarmError("the program has state", hint="call program.session(), and run that")
-        inputs, out = self._viewed(inputs, out)
-        try:
-            given = self._interface.arrays(inputs)
-            sizes = self._interface.sizes(given, {})
-        except FarmError as error:
-            error.details += self._interface.reasons(inputs) if error.place else ()
-            raise
-        destinations = {} if out is None else self._interface.destinations(out, given)
-        return self._execute(given, sizes, destinations)[0]
+        return self._run(inputs, out, None)
 
     def session(self) -> Session:
         """A new session, whose state is zeros. Sessions share the weights, and can run at once."""
-        from farm.runtime.session import Session
-
         return Session(self)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a bundle that `farm.load` reads."""
         self._bundle.write(path)
 
-    def _viewed(self, inputs: Any, out: Any) -> tuple[Any, Any]:
-        """On a GPU, the tensors that are there already are used where they lie."""
-        if not self._target.is_gpu:
-            return inputs, out
-        from farm.runtime.cuda.arrays import viewed
-
-        return viewed(inputs, "input"), viewed(out, "out")
-
-    def _execute(
-        self,
-        given: Sequence[Array],
-        sizes: Sizes,
-        destinations: Mapping[int, Array],
-        replaced: Sequence[Array] = (),
-        held: Sequence[int] = (),
-        starting: Callable[[], None] | None = None,
-    ) -> tuple[dict[str, Array], list[Array]]:
-        """The outputs, and the next values of the `replaced` state. `held` has the other state's addresses.
-
-        `starting` is called once the arguments have passed their checks.
-        """
-        interface, ports = self._interface, self._results
+    def _run(self, inputs: Any, out: Any, session: Machine | None) -> dict[str, Array]:
+        """A session's machine borrows the working memory of an idle one."""
         if self._bundle.file:
             self._bundle.file.check()
-        staged = interface.staged(given)
-        if self._is_random:
-            staged.append(self._keys.draw())
-        workspace, recyclers = self._take_workspace()
-        aliases, cells = interface.aliases, interface.cells
-
-        def new(n: int) -> Array:
-            return _new_output(ports[n], sizes, recyclers[n], destinations.get(n))
-
-        results = [
-            staged[aliases[n]] if n in aliases else _PENDING if n in cells else new(n)
-            for n in range(len(ports))
-        ]
-        copies = {n: new(n) for n in destinations if n in aliases}
-        carrier = [0] if interface.growth else []
-        inputs = [*map(address, staged), *map(address, replaced), *held, *carrier]
-        if starting:
-            starting()
-        workspace.run([*sizes.values(), *inputs, *map(address, results), *held])
-        if cells or interface.ranks:
-            sizes = dict(zip(sizes, workspace.sizes(len(sizes)), strict=True))
-            for n, cell in cells.items():
-                results[n] = new(n)
-                workspace.read(cell, results[n])
-        if isinstance(workspace, Workspace) and workspace.has_been_too_large():
-            workspace = self._new_workspace()
-        self._idle.append((workspace, recyclers))
-        for n, rank in interface.ranks.items():
-            results[n] = results[n].reshape(results[n].shape[results[n].ndim - evaluate(rank, sizes) :])
-        for output, position in aliases.items():
-            if results[output] is not given[position] and given[position].flags.writeable:
-                np.copyto(given[position], results[output])
-                results[output] = given[position]
-        for output, copy in copies.items():
-            np.copyto(copy, results[output])
-            results[output] = copy
-        named = {
-            port.name: result.owner if isinstance(result, ForeignArray) else result
-            for port, result in zip(interface.outputs, results, strict=False)
-        }
-        return named, results[len(interface.outputs) :]
+        idle, interface = taken = self._take_machine()
+        if session:
+            session.take_working_memory(idle)
+        machine = session or idle
+        try:
+            results = interface.run(machine, inputs, out)
+        except FarmError:
+            if not machine.has_launched:  # or else it may hold much that the next run does not need
+                self._idle.append(taken)
+            raise
+        if session:
+            idle.take_working_memory(session)
+        self._idle.append(taken)
+        return results
 
     @cached_property
     def _target(self) -> Target:
         """The target or variant, chosen on first use, so that a program for another machine can be saved."""
         return _choose_target(self._bundle.code)
 
-    def _take_workspace(self) -> tuple[Workspace | GpuWorkspace, list[Recycler]]:
+    @cached_property
+    def _bytecode(self) -> Bytecode:
+        if not self._target.is_gpu:
+            return self._bundle.bytecode
+        from farm.runtime.assembler import assemble
+
+        return assemble(self._bundle.plan, self._bundle.signature, self._bundle.abi, for_gpu=True)
+
+    def _take_machine(self) -> tuple[Machine, Interface]:
         try:
             return self._idle.pop()
         except IndexError:  # which is no part of any error in making one
-            recyclers = [Recycler(port.dtype) for port in self._results]
-        return self._new_workspace(), recyclers
-
-    def _new_workspace(self) -> Workspace | GpuWorkspace:
+            pass
         if not self._target.is_gpu:
-            return Workspace(self._executable, self._threads)
+            return self._new_machine(), Interface(self._bundle, self._bytecode, self._keys)
+        from farm.runtime.cuda.arrays import GpuInterface
+
+        return self._new_machine(), GpuInterface(self._bundle, self._bytecode, self._keys)
+
+    def _new_machine(self, registers: Sequence[int] | None = None) -> Machine:
+        if not self._target.is_gpu:
+            return CpuMachine(self._executable, self._threads, registers)
         from farm.runtime.cuda.device import device
-        from farm.runtime.cuda.workspace import GpuWorkspace
+        from farm.runtime.cuda.machine import GpuMachine
 
         with device().current(), self._uploading:  # a forked child is refused before it waits
-            return GpuWorkspace(self._gpu_executable)
+            return GpuMachine(self._bytecode, self._gpu_executable, registers)
+
+    @cached_property
+    def _executable(self) -> Executable:
+        return Executable(self._bytecode, self._bundle.linked(self._target), self._bundle.weights)
 
     @cached_property
     def _gpu_executable(self) -> GpuExecutable:
         from farm.runtime.cuda.executable import GpuExecutable
 
         bundle = self._bundle
-        kernels = bundle.code[self._target.name].kernels
-        return GpuExecutable(bundle.plan, kernels, bundle.weights, self._interface.symbols)
-
-    @cached_property
-    def _executable(self) -> Executable:
-        plan, target = self._bundle.plan, self._target
-        return Executable(
-            plan.main,
-            target,
-            self._bundle.code_for(target),
-            symbols=self._interface.symbols,
-            inputs=len(plan.inputs),
-            outputs=len(plan.outputs),
-            weights=dict(enumerate(self._bundle.weights)),
-            clock=self._clock,
-        )
+        return GpuExecutable(bundle.plan, bundle.code[self._target.name].kernels, bundle.weights)
 
 
 def _choose_target(names: Collection[str]) -> Target:
@@ -238,21 +170,6 @@ def _named_target(name: str, names: Collection[str]) -> Target:
     return device().best_target([target])
 
 
-def _new_output(port: Port, sizes: Sizes, recycler: Recycler, destination: Array | None) -> Array:
-    shape = [evaluate(dim, sizes) for dim in port.shape]
-    if destination is not None:
-        if list(destination.shape) != shape:
-            problem = f"expected shape {shape}, but got {list(destination.shape)}"
-            raise FarmError(problem, place=f'out "{port.name}"')
-        return destination
-    try:
-        if shape and min(shape) < 0:
-            raise FarmError("the inputs are too small")
-        return recycler.empty(shape)
-    except (FarmError, ValueError) as error:  # NumPy limits the axes even of an empty array
-        raise FarmError(f"its shape would be {shape}: {error}", place=f'output "{port.name}"') from None
-
-
 def load(
     path: str | os.PathLike[str],
     threads: int | None = None,
@@ -278,26 +195,3 @@ def placed_for_cpu(bundle: Bundle) -> Bundle:
     """A mapped bundle, with its weights on huge pages if it has state, as each step streams all of them."""
     weights = on_huge_pages(bundle.weights) if bundle.signature.state else bundle.weights
     return bundle if weights is bundle.weights else replace(bundle, weights=weights, file=None)
-
-
-def initialise(plan: Plan, weight: Callable[[int], Array], target: Target, code: Code) -> list[Array]:
-    """The weights that a bundle stores, made from the graph's own. `code` is for `plan.init`."""
-    tensors = {stored.origin: stored.tensor for stored in plan.weights}
-    *offsets, size = accumulate((aligned(tensor_bytes(tensor)) for tensor in tensors.values()), initial=0)
-    memory = allocate(size)
-    places = dict(zip(tensors, offsets, strict=True))
-    for origin, tensor in tensors.items():
-        if origin.space is Space.WEIGHT:
-            view = tensor_view(tensor, memory, places[origin])
-            np.copyto(view, weight(origin.index).reshape(view.shape), casting="equiv")
-    if launches := plan.init.launches:
-        read = {buffer.index for x in launches for buffer in x.inputs if buffer.space is Space.WEIGHT}
-        results = {x.index: address(memory) + place for x, place in places.items() if x.space is Space.OUTPUT}
-        outputs = [results.get(n, 0) for n in range(max(results, default=-1) + 1)]
-        # As bytes, which need no copy to be aligned: fresh memory costs more than preparing them does.
-        weights = {index: np.ravel(weight(index)).view(np.uint8) for index in sorted(read)}
-        init = Executable(
-            plan.init, target, code, symbols={}, inputs=0, outputs=len(outputs), weights=weights
-        )
-        Workspace(init, thread_count()).run(outputs)
-    return [tensor_view(stored.tensor, memory, places[stored.origin]) for stored in plan.weights]

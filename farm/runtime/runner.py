@@ -7,10 +7,9 @@ import os
 from functools import cache
 
 from farm.runtime.abi import POOL_FUNCTIONS, POOL_LINE, POOL_LINES, ThreadPool
-from farm.runtime.libc import function_addresses, libc
-from farm.runtime.loader import Image
+from farm.runtime.code import Linked
+from farm.runtime.libc import CodePages, function_addresses, libc
 from farm.runtime.memory import address, aligned, allocate
-from farm.runtime.targets import Target
 
 
 def _never_free(value: object) -> None:
@@ -19,14 +18,12 @@ def _never_free(value: object) -> None:
 
 
 class Runner:
-    def __init__(self, artifact: bytes, target: Target) -> None:
-        image = Image([artifact], target)
-        _never_free(image)
-        # A CFUNCTYPE call releases the GIL.
-        self.run = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)(image.address(0, "farm_run"))
-        self.parallel = image.address(0, "farm_parallel")
-        self._worker = image.address(0, "farm_worker")
-        self._can_borrow = image.exports(0, "farm_join")
+    def __init__(self, linked: Linked) -> None:
+        _never_free(pages := CodePages(linked.image))
+        run, self.parallel, self._worker, *joins = (pages.address + offset for offset in linked.entries)
+        # A CFUNCTYPE call releases the GIL. It takes the frame, as a `c_void_p`: declaring that costs time.
+        self.run = ctypes.CFUNCTYPE(ctypes.c_int)(run)
+        self._can_borrow = bool(joins)
         self.pool = cache(self._start_pool)
         os.register_at_fork(after_in_child=self.pool.cache_clear)  # a child has none of the threads
 

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import os
 from numbers import Integral
 
-import numpy as np
-
 from farm.errors import UsageError
-from farm.ir import Array
 
 
 def checked_seed(seed: object) -> int | None:
@@ -25,7 +23,7 @@ class RunKeys:
         self._seed = checked_seed(seed)
         self._runs = itertools.count()  # `next` is atomic, so threads never share a number
 
-    def draw(self) -> Array:
+    def draw(self) -> tuple[int, int]:
         """The seed and the run's number. Without a seed each run draws one, so forked processes differ."""
         seed = int.from_bytes(os.urandom(8)) if self._seed is None else self._seed
-        return np.array([seed, next(self._runs)], np.uint64)
+        return ctypes.c_int64(seed).value, next(self._runs)

@@ -19,7 +19,8 @@ from farm.ir.dims import FloorDiv
 from farm.models.tables import REVISION
 from farm.planner import planning
 from farm.protocol import handshake
-from farm.runtime import abi, assembler, bundle, plan
+from farm.runtime import abi, bundle, plan
+from farm.runtime.assembler import builder
 from farm.runtime.bundle import Bundle
 from farm.runtime.cuda.abi import Header
 from farm.runtime.program import Program
@@ -63,19 +64,19 @@ def test_version_1_can_have_no_feature_since_release_0_1_would_ignore_it():
 def new_opcode(monkeypatch):
     """A later assembler, which divides with an opcode that no runner has yet."""
     number = len(abi.Opcode)
-    monkeypatch.setitem(assembler._OPCODES, FloorDiv, IntEnum("Opcode", {"DIVIDE": number}).DIVIDE)
+    monkeypatch.setitem(builder._OPCODES, FloorDiv, IntEnum("Opcode", {"DIVIDE": number}).DIVIDE)
     return number, add_version(monkeypatch, abi.CONVENTION, reader=range(number + 1))
 
 
 @on_x86
 def test_a_new_opcode_is_never_given_to_the_runner_of_an_old_bundle(new_opcode, tmp_path):
     replay("fixed", farm.load(path_of("fixed")).run)  # which does not need it
-    farm.load(path_of("dynamic")).save(tmp_path / "saved-again.farm")
-    for path in (path_of("dynamic"), tmp_path / "saved-again.farm"):
+    program = farm.load(path_of("dynamic"))
+    for use in (lambda: replay("dynamic", program.run), lambda: program.save(tmp_path / "again.farm")):
         with pytest.raises(
             farm.FarmError, match=r"instruction DIVIDE, which the bundle's runner lacks.*version 1"
         ):
-            replay("dynamic", farm.load(path).run)
+            use()
 
 
 def test_a_runner_traps_an_opcode_that_it_does_not_know(new_opcode):
@@ -95,6 +96,7 @@ def test_code_from_a_farm_keeps_the_convention_that_it_was_built_for(cli, old_ho
     assert found == [1, abi.CONVENTION.newest]
 
 
+@on_x86
 def test_a_bundle_is_refused_only_by_a_release_that_lacks_its_feature(monkeypatch, tmp_path):
     plain, newer = tmp_path / "plain.farm", tmp_path / "newer.farm"
     with monkeypatch.context() as later:
@@ -107,7 +109,7 @@ def test_a_bundle_is_refused_only_by_a_release_that_lacks_its_feature(monkeypatc
             farm.load(newer)
     with pytest.raises(farm.FarmError, match=f"version {version} of the bundle format"):
         farm.load(newer)
-    assert plain.read_bytes() == path_of("loop").read_bytes()
+    replay("loop", farm.load(plain).run)
 
 
 @pytest.mark.parametrize(

@@ -116,9 +116,9 @@ def test_the_old_farm_serves_todays_client_and_refuses_exact_in_words(old_python
 
 
 def test_release_0_1_takes_only_the_baseline(old_python, cli, remote, tmp_path):
-    def old(*arguments):
-        environment = os.environ | {"PYTHONPATH": "", "FARM_HOME": str(tmp_path / "old-home")}
-        return subprocess.check_output([old_python, *arguments], env=environment, text=True, timeout=120)
+    def old(*arguments, **options):
+        options["env"] = os.environ | {"PYTHONPATH": "", "FARM_HOME": str(tmp_path / "old-home")}
+        return subprocess.check_output([old_python, *arguments], text=True, timeout=120, **options)
 
     remote.keep_building()
     expected = integer_model(tmp_path / "model.onnx")
@@ -129,6 +129,10 @@ def test_release_0_1_takes_only_the_baseline(old_python, cli, remote, tmp_path):
     assert waited["kernels"] == waited["built"] == today["kernels"] - 1
 
     np.savez("inputs.npz", x=X)
+    with pytest.raises(subprocess.CalledProcessError) as refused:
+        old("-c", RUN, "host", stderr=subprocess.STDOUT)
+    assert "version 2 of the bundle format" in refused.value.output
+    old("-m", "farm", "submit", "model.onnx", "--target=x86-64-v3", "-o", "out")
     old("-c", RUN, "host")
     with np.load("outputs.npz") as outputs:
         np.testing.assert_array_equal(outputs["y"], expected)

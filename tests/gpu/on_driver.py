@@ -172,7 +172,7 @@ def test_an_unfit_tensor_on_the_gpu_is_named(described, message):
 def test_what_is_kept_for_each_shape_is_bounded(monkeypatch):
     monkeypatch.setattr(workspace, "_KEPT", 0)
     [(kept, _)] = compare(LAYER, *({"x": normal(n, 24)} for n in range(30, 0, -1)))._idle
-    assert len(kept._sizes) < 10 and len(kept._prepared) < 10
+    assert len(kept.workspace._sizes) < 10 and len(kept.workspace._prepared) < 10
 
 
 def test_a_loop_gathers_rows_at_odd_offsets_and_grows_its_state():

@@ -11,6 +11,7 @@ from farm.ir import document
 from farm.ir.dim_text import parse_dim
 from farm.ops.simplify import simplify
 from farm.planner.rewrites import rewrite
+from farm.runtime.bytecode import Register
 from farm.runtime.cuda.abi import Header
 from tests.formats.evaluation import model, random_inputs, run_onnx_runtime
 from tests.gpu.graphs import GPUS
@@ -95,7 +96,7 @@ def test_the_kernels_equal_onnx_runtime_in_linear_scratch(form):
 
     def scratch(length):
         program.run(feed_of(proto, length))
-        return program._idle[0][0]._frame.scratch_size
+        return program._idle[0][0].registers[Register.SCRATCH_SIZE]
 
     assert 4.5 * scratch(400) >= scratch(1600)
 

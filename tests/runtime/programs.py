@@ -5,7 +5,8 @@ from functools import cache
 from farm.compiler.codegen.llvm import emit_object
 from farm.compiler.cpu.runner import build_runner
 from farm.ir import DType
-from farm.runtime.bundle import Bundle, Code
+from farm.runtime.bundle import Bundle
+from farm.runtime.code import Code
 from farm.runtime.plan import Buffer, Launch, Plan, Result, Routine, Signature, Space, StoredWeight, Tensor
 from farm.runtime.targets import target_named
 

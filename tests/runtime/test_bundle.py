@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from farm.errors import FarmError
-from farm.runtime.bundle import Code
+from farm.runtime.code import Code
 from farm.runtime.program import Program, load
 from farm.runtime.targets import TARGETS
 from tests.runtime.programs import HOST, bundle, code, launch
@@ -47,9 +47,10 @@ def test_equal_tensors_are_stored_once_and_order_changes_no_byte(path):
 
 
 def test_the_best_target_is_chosen(path):
-    others = {name: Code(b"never loaded", {}) for name in (*TARGETS, "a-future-target")}
+    others = {name: code(x) for name, x in TARGETS.items() if not x.is_gpu} | {"a-future-target": code()}
     replace(biased([1, 1, 1]), code=others | {HOST.name: code()}).write(path)
     assert load(path).run(X)["z"].tolist() == [1, 2, 3]
+    assert load(path).target == HOST.name
 
 
 def test_a_program_for_another_machine_saves_but_does_not_run(path):

@@ -8,16 +8,19 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from onnx import helper
 
 import farm
 from tests.formats.evaluation import model
+from tests.formats.single_ops import floats, given, model_of
 
-X = {"x": np.ones(4, np.float32)}
+LARGE = 300_000  # a smaller file is read, and not mapped
+X = {"x": np.ones(LARGE, np.float32)}
 
 
-def saved(path, weight):
-    text = f"(float[4] x) => (float[] y) <float[4] w = {{{weight}, 0, 0, 0}}> {{ y = Mul(x, w) }}"
-    farm.compile(model(text)).save(path)
+def saved(path, weight, size=LARGE):
+    operands = {"x": given(floats, size), "w": np.full(size, weight, np.float32)}
+    farm.compile(model_of([helper.make_node("Mul", ["x", "w"], ["y"])], operands, ["y"])[0]).save(path)
     os.utime(path, (1, 1))  # a clock's tick is longer than this test
     return path
 
@@ -40,6 +43,12 @@ def test_a_bundle_that_is_renamed_over_touched_or_deleted_still_runs(tmp_path, c
     program = farm.load(path := saved(tmp_path / "a.farm", 2))
     change(saved(tmp_path / "b.farm", 3), path)
     assert program.run(X)["y"][0] == 2
+
+
+def test_a_small_bundle_does_not_depend_on_its_file(tmp_path):
+    program = farm.load(path := saved(tmp_path / "a.farm", 2, size=4))
+    os.truncate(path, 0)
+    assert program.run({"x": np.ones(4, np.float32)})["y"][0] == 2
 
 
 def resident_megabytes():

@@ -6,7 +6,8 @@ from msgspec.structs import replace
 
 from farm.errors import FarmError
 from farm.runtime.plan import Routine, StoredWeight
-from farm.runtime.program import Program, initialise
+from farm.runtime.program import Program
+from farm.runtime.weights import initialise
 from tests.runtime.programs import HOST, buffer, bundle, code, launch, tensor, weighted_sum
 
 
@@ -39,7 +40,7 @@ def test_one_program_runs_every_size_and_results_stay_valid():
 
 @pytest.mark.parametrize("keep", [lambda z: z[1:], memoryview, lambda z: z.view(np.uint8).T[::2]])
 def test_memory_is_reused_only_when_no_view_of_it_is_left(keep):
-    program, x = Program(weighted_sum()), np.arange(100)
+    program, x = Program(weighted_sum()), np.arange(10_000)
     z = program.run({"x": x, "y": x})["z"]
     place, view = z.ctypes.data, keep(z)
     before = bytes(view)

@@ -20,21 +20,17 @@ from tests.integer_model import X, integer_model
 # It saves the result of each way to load the bundle, and then runs the variant whatever the CPU has.
 SCRIPT = """
 import os, resource, sys, numpy, farm
-from farm.runtime import executable, targets
+from farm.runtime import targets
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 folder, baseline, variant = sys.argv[1:]
 
 def run(name, target):
     program = farm.load(f"{folder}/m.farm", target=target)
     numpy.save(f"{folder}/{name}.npy", program.run({"x": numpy.load(f"{folder}/x.npy")})["y"])
-    [special] = program._bundle.code[variant].kernels.values()
-    print(name, program.target, special in mapped, flush=True)
+    mapped, linked = program._executable._kernels._memory[:], program._bundle.ready.code
+    [chosen] = (x for x in linked if linked[x].kernels.image == mapped)
+    print(name, program.target, chosen == variant, flush=True)
 
-def image(artifacts, target, make=executable.Image):
-    mapped[:] = artifacts
-    return make(artifacts, target)
-
-mapped, executable.Image = [], image
 run("best", None)
 run("named", baseline)
 try:

@@ -19,15 +19,17 @@ from farm.formats.torch.layouts import Layout
 from farm.formats.torch.tracer import array_of
 from farm.ir import Array
 from farm.ir.dims import evaluate
-from farm.runtime.abi import OPENMP_FUNCTIONS
-from farm.runtime.executable import Workspace
+from farm.runtime.abi import OPENMP_FUNCTIONS, Opcode
 from farm.runtime.libc import function_addresses
+from farm.runtime.machine import CpuMachine
 from farm.runtime.memory import KEPT_BYTES, spare_page_faults, trim_heap
+from farm.runtime.plan import Jump, Space
 from farm.runtime.program import Program
 
 _KEPT_SHAPES = 256
 _TRIMMING_BYTES = 192 << 20
 _CPU = torch.device("cpu")
+_Uses = list[tuple[int, int]]
 
 
 @cache
@@ -59,7 +61,7 @@ class CompiledPart:
         self._scalars = [n for n, x in zip(part.inputs, graph.inputs, strict=False) if not x.rank]
         kept = {x.base for x in part.results if isinstance(x, View)} | {n for n, _ in part.copies}
         self._droppable = {index: n for index, n in enumerate(part.inputs) if n not in kept}
-        self._programs: dict[tuple[int, ...], tuple[list[int], Program]] = {}
+        self._programs: dict[tuple[int, ...], tuple[list[int], Program, _Uses]] = {}
         self._shaped = lru_cache(_KEPT_SHAPES)(self._shape)
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
@@ -86,14 +88,14 @@ class CompiledPart:
         return [x if isinstance(x, int) else _view(tensors[x[0]], *x[1:]) for x in shaped.results]
 
     def _run(self, sizes: Sequence[int], tensors: list[Any], first_output: int) -> None:
-        part, program = self._part, self._program([tensors[n] for n in self._part.frozen])
+        part, (program, last_uses) = self._part, self._program([tensors[n] for n in self._part.frozen])
         inputs = [*(tensors[n].data_ptr() for n in part.inputs), 0]
         if part.is_random:
             key = torch.empty(2, dtype=torch.int64, device=_CPU).random_()
             inputs.append(key.data_ptr())
-        workspace, _ = taken = program._take_workspace()
-        assert isinstance(workspace, Workspace)
-        uses, dropped = program._executable.last_uses.copy(), 0
+        machine, _ = taken = program._take_machine()
+        assert isinstance(machine, CpuMachine)
+        uses, dropped = last_uses.copy(), 0
 
         def drop_finished(instruction: int) -> None:
             """A backward frees each activation as soon as it is done with it."""
@@ -103,14 +105,15 @@ class CompiledPart:
                     dropped += tensors[n].nbytes
                     tensors[n] = None
             # The arena cannot use the holes that this leaves in the heap, so a large one needs them returned.
-            if self._is_training and dropped >= workspace.held > _TRIMMING_BYTES:
+            if self._is_training and dropped >= machine.held > _TRIMMING_BYTES:
                 dropped = 0
                 trim_heap()
 
-        workspace.threads, workspace.openmp = torch.get_num_threads(), _openmp()
-        workspace.run([*sizes, *inputs, *(x.data_ptr() for x in tensors[first_output:])], drop_finished)
+        machine.threads, machine.openmp, machine.paused = torch.get_num_threads(), _openmp(), drop_finished
+        machine.run_main([*sizes, *inputs, *(x.data_ptr() for x in tensors[first_output:])])
+        machine.paused = None  # which holds the tensors
         # Were they kept, the arenas of a forward and of its backward would add to the step's peak.
-        if self._settings.profile or not (self._is_training and workspace.held > KEPT_BYTES):
+        if self._settings.profile or not (self._is_training and machine.held > KEPT_BYTES):
             program._idle.append(taken)
 
     def _shape(self, sizes: tuple[int, ...]) -> _Shaped:
@@ -133,15 +136,16 @@ class CompiledPart:
             ],
         )
 
-    def _program(self, weights: list[Any]) -> Program:
+    def _program(self, weights: list[Any]) -> tuple[Program, _Uses]:
         """Modules of one class share a graph, so each set of frozen weights has a program of its own."""
         key = tuple(map(id, weights))
         state = [number for x in weights for number in (x.data_ptr(), 0 if x.is_inference() else x._version)]
         if (found := self._programs.get(key)) is None or found[0] != state:
             for weight in weights if found is None else ():
                 weakref.finalize(weight, self._programs.pop, key, None).atexit = False
-            found = self._programs[key] = state, self._build(weights)
-        return found[1]
+            program = self._build(weights)
+            found = self._programs[key] = state, program, _last_uses(program)
+        return found[1:]
 
     def _build(self, weights: list[Any]) -> Program:
         source = self._part.source
@@ -163,6 +167,16 @@ class CompiledPart:
         from farm.client.torch.profiles import profiled
 
         return profiled(program, source.title)
+
+
+def _last_uses(program: Program) -> _Uses:
+    """Each input's last instruction, and its position. The latest is first. A loop leaves none known."""
+    routine, opcodes = program._bundle.plan.main, program._executable.code[::4]
+    if any(isinstance(x, Jump) for x in routine.instructions):
+        return []
+    launches = zip((n for n, x in enumerate(opcodes) if x == Opcode.LAUNCH), routine.launches, strict=True)
+    last = {b.index: n for n, x in launches for b in (*x.inputs, *x.outputs) if b.space is Space.INPUT}
+    return sorted(((n, index) for index, n in last.items()), reverse=True)
 
 
 def _empty(dtype: torch.dtype, layout: _Strided) -> Any:

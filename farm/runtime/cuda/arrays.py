@@ -10,10 +10,10 @@ import numpy as np
 
 from farm.errors import FarmError
 from farm.ir import Array, DType
-from farm.runtime.cuda.device import device
+from farm.runtime.cuda.device import DEFAULT_STREAM, device
+from farm.runtime.interface import Interface
+from farm.runtime.machine import Machine
 from farm.runtime.memory import ALIGNMENT, ForeignArray, address
-
-_DEFAULT_STREAM = 1  # the interface's number for it, and the driver's
 
 
 class DeviceArray(ForeignArray):
@@ -33,12 +33,18 @@ class DeviceArray(ForeignArray):
 
 
 def _copy(destination: Array, source: Array) -> None:
-    with device().current():
-        device().call("cuMemcpyAsync", address(destination), address(source), source.nbytes, _DEFAULT_STREAM)
-        device().call("cuStreamSynchronize", _DEFAULT_STREAM)
+    device().copy(address(destination), address(source), source.nbytes)
 
 
-def viewed(tensors: Any, role: str) -> Any:
+class GpuInterface(Interface):
+    """Tensors that are on the GPU already are used where they lie."""
+
+    def run(self, machine: Machine, feeds: Any, out: Any) -> dict[str, Array]:
+        results = super().run(machine, _viewed(feeds, "input"), _viewed(out, "out"))
+        return {name: x.owner if isinstance(x, DeviceArray) else x for name, x in results.items()}
+
+
+def _viewed(tensors: Any, role: str) -> Any:
     """The mapping, with a view of each tensor that is on the GPU, once the work queued for it is done."""
     if not isinstance(tensors, Mapping):
         return tensors
@@ -47,7 +53,7 @@ def viewed(tensors: Any, role: str) -> Any:
         try:
             if description := getattr(tensor, "__cuda_array_interface__", None):
                 views[name] = _view(tensor, description)
-                streams.add(description.get("stream") or _DEFAULT_STREAM)
+                streams.add(description.get("stream") or DEFAULT_STREAM)
         except (TypeError, ValueError, RuntimeError) as error:
             raise FarmError(f"not an array that can be used: {error}", place=f'{role} "{name}"') from None
     for stream in streams:

@@ -17,6 +17,7 @@ from farm.runtime.targets import Target
 
 _OLDEST_DRIVER = 12000  # cuda-bindings finds every function through one that came with CUDA 12.0
 _LOG_BYTES = 4096
+DEFAULT_STREAM = 1  # the driver's number for it, and that of `__cuda_array_interface__`
 _FAULTS_OF_CODE = {
     "CUDA_ERROR_INVALID_PTX",
     "CUDA_ERROR_ILLEGAL_ADDRESS",
@@ -84,6 +85,12 @@ class Device:
         asked = [kinds.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, kinds.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL]
         kind, ordinal = self.call("cuPointerGetAttributes", len(asked), asked, address)
         return bool(kind == self.api.CUmemorytype.CU_MEMORYTYPE_DEVICE and ordinal == 0)
+
+    def copy(self, destination: int, source: int, size: int) -> None:
+        """Copy bytes between the host's addresses or the GPU's, and wait until that is done."""
+        with self.current():
+            self.call("cuMemcpyAsync", destination, source, size, DEFAULT_STREAM)
+            self.call("cuStreamSynchronize", DEFAULT_STREAM)
 
     def release_with(self, owner: object, function: str, handle: object) -> None:
         """Call `function` on `handle` once `owner` is gone. At exit, the driver frees everything itself."""

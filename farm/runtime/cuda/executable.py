@@ -15,9 +15,19 @@ from farm.ir.dims import symbols_of
 from farm.runtime.cuda.kernel import LoadedKernel
 from farm.runtime.cuda.memory import ALIGNMENT, Block, Stream
 from farm.runtime.memory import address, aligned, dense
-from farm.runtime.plan import Buffer, DimText, Instruction, Label, Launch, Load, Plan, Reserve, Space, Tensor
-
-LOADED = Symbol(Load.SYMBOL, -(2**63))
+from farm.runtime.plan import (
+    LOADED,
+    Buffer,
+    DimText,
+    Instruction,
+    Label,
+    Launch,
+    Load,
+    Plan,
+    Reserve,
+    Space,
+    Tensor,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,14 +59,8 @@ def end_to_end(sizes: Iterable[int]) -> list[int]:
 class GpuExecutable:
     """What all the runs of a plan share. It never changes."""
 
-    def __init__(
-        self,
-        plan: Plan,
-        artifacts: Mapping[str, bytes],
-        weights: Sequence[Array],
-        symbols: Mapping[str, Symbol],
-    ) -> None:
-        self.symbols = symbols
+    def __init__(self, plan: Plan, artifacts: Mapping[str, bytes], weights: Sequence[Array]) -> None:
+        self.symbols = symbols = plan.named_symbols()
         self.dim = cache(partial(parse_dim, symbols={**symbols, Load.SYMBOL: LOADED}))
         self.launches = plan.main.launches
         self.steps = list(self._grouped(_with_appends(plan.main.instructions)))

@@ -9,8 +9,7 @@ from typing import NamedTuple
 from farm.ir import Symbol
 from farm.ir.dim_text import parse_dim
 from farm.ir.dims import evaluate
-from farm.runtime.abi import Status, status_error
-from farm.runtime.assembler import too_large
+from farm.runtime.abi import Status, status_error, too_large
 from farm.runtime.cuda.abi import Header
 from farm.runtime.cuda.device import device
 from farm.runtime.cuda.memory import Stream

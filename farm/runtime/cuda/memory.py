@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -60,19 +60,9 @@ class Stream:
             self.wait()
 
 
-class DeviceMemory:
-    """A session's bytes on the GPU, where they stay between steps."""
-
-    def __init__(self, size: int) -> None:
-        zeros = np.zeros(min(size, _ZEROS), np.uint8)
-        with device().current():
-            self._block, self._stream = Block(size), Stream()
-            self.address = self._block.address
-            with self._stream.finishing():
-                for start in range(0, size, _ZEROS):
-                    self._stream.copy(self.address + start, address(zeros), min(size - start, _ZEROS))
-
-    def copy(self, spans: Sequence[tuple[int, int, int]]) -> None:
-        with device().current(), self._stream.finishing():
-            for span in spans:
-                self._stream.copy(*span)
+def zeros(size: int, stream: Stream) -> Block:
+    source, block = np.zeros(min(size, _ZEROS), np.uint8), Block(size)
+    with stream.finishing():
+        for start in range(0, size, _ZEROS):
+            stream.copy(block.address + start, address(source), min(size - start, _ZEROS))
+    return block

@@ -8,17 +8,29 @@ from typing import Any
 import numpy as np
 
 from farm.errors import FarmError
-from farm.ir import Array, Symbol
+from farm.ir import Symbol
 from farm.ir.dims import evaluate
+from farm.ir.reasons import filled
 from farm.runtime.abi import status_error
 from farm.runtime.cuda.abi import ALIGNMENT
 from farm.runtime.cuda.device import device
-from farm.runtime.cuda.executable import LOADED, Append, GpuExecutable, Step, Stretch, end_to_end
+from farm.runtime.cuda.executable import Append, GpuExecutable, Step, Stretch, end_to_end
 from farm.runtime.cuda.kernel import Configuration, Launches
 from farm.runtime.cuda.memory import Block, Stream
-from farm.runtime.executable import blaming, unmet
 from farm.runtime.memory import address
-from farm.runtime.plan import Assign, Buffer, DimText, Jump, Load, Require, Reserve, Space, Swap
+from farm.runtime.plan import (
+    LOADED,
+    Assign,
+    Buffer,
+    DimText,
+    Jump,
+    Launch,
+    Load,
+    Require,
+    Reserve,
+    Space,
+    Swap,
+)
 
 _KEPT = 16384  # launches prepared and buffers placed, over all shapes: some megabytes
 _ARENA, _SCRATCH = "arena", "scratch"
@@ -74,14 +86,12 @@ class GpuWorkspace:
             self._download_statuses()
         self._check_statuses()
 
-    def sizes(self, count: int) -> list[int]:
-        """The values that the last run left the first `count` symbols with."""
-        return list(self._values.values())[:count]
+    def sizes(self) -> list[int]:
+        """The values that the last run left the symbols with."""
+        return [self._values[symbol] for symbol in self._executable.symbols.values()]
 
-    def read(self, cell: int, array: Array) -> None:
-        """Fill `array` with what the last run left in a cell."""
-        with device().current(), self._stream.finishing():
-            self._stream.copy(address(array), self._address(Buffer(Space.CELL, cell)), array.nbytes)
+    def cell(self, number: int) -> int:
+        return self._address(Buffer(Space.CELL, number))
 
     def _follow(self, step: Step) -> int | None:
         """Execute one step, and return the label to jump to, if any."""
@@ -138,7 +148,7 @@ class GpuWorkspace:
             try:
                 configurations.append(configure(launch.kernel, launch.dims))
             except FarmError as error:
-                raise blaming(launch, error) from None
+                raise _blaming(launch, error) from None
         scratch = self._renew(_SCRATCH, max(x.scratch for x in configurations))
         launches = Launches(self._stream)
         for n, (launch, configuration) in enumerate(zip(stretch.launches, configurations, strict=True)):
@@ -191,11 +201,9 @@ class GpuWorkspace:
         return evaluate(self._executable.dim(text), self._values)
 
     def _require(self, limits: Require) -> None:
-        size = self._size(limits.size)
-        if size < (low := self._size(limits.low)):
-            raise unmet(limits, size, low, self._size)
-        if limits.high is not None and size > (high := self._size(limits.high)):
-            raise unmet(limits, size, high, self._size)
+        for limit in limits.limits():
+            if self._size(limit.smaller) > self._size(limit.larger):
+                raise _blaming(limits, FarmError(filled(limit.problem, map(self._size, limit.shown))))
 
     def _load(self, buffer: Buffer) -> int:
         """Read an int64 from the GPU.
@@ -214,4 +222,9 @@ class GpuWorkspace:
     def _check_statuses(self) -> None:
         if self._statuses.any():
             first = self._statuses.nonzero()[0][0]
-            raise blaming(self._executable.launches[first], status_error(self._statuses[first]))
+            raise _blaming(self._executable.launches[first], status_error(self._statuses[first]))
+
+
+def _blaming(origin: Launch | Require, error: FarmError) -> FarmError:
+    error.place = origin.place or error.place
+    return error
