@@ -4,8 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from farm.errors import FarmError
+from farm.release import VERSION
 
-__version__ = "0.1.0"
+__version__ = VERSION
 __all__ = ["FarmError", "Program", "Session", "compile", "get_include", "load"]
 
 if TYPE_CHECKING:

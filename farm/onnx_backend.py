@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
-from onnx import ModelProto, NodeProto, ValueInfoProto, defs, helper, numpy_helper
+from onnx import ModelProto, NodeProto, ValueInfoProto, defs, helper
 from onnx.backend.base import Backend, BackendRep, namedtupledict
 
 import farm
+from farm.client.specialising import Specialiser
 from farm.errors import FarmError
 from farm.formats.folding import DependsOnInput
 from farm.ir import Array
@@ -17,47 +19,17 @@ from farm.ir import Array
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
 
-_Compiled = TypeVar("_Compiled")
-
-
-def _specialise(
-    model: ModelProto, given: Mapping[str, Array], compile: Callable[[ModelProto], _Compiled]
-) -> tuple[_Compiled, dict[str, Array]]:
-    """Compile it with as few as possible of the inputs made constant, and say which those are."""
-    copy = ModelProto()
-    copy.CopyFrom(model)
-    constants: dict[str, Array] = {}
-    while True:
-        try:
-            return compile(copy), constants
-        except DependsOnInput as error:
-            if (name := error.input) not in given or name in constants:
-                raise
-            constants[name] = np.array(given[name])
-            copy.graph.initializer.append(numpy_helper.from_array(constants[name], name))
-
-
 class _Prepared(BackendRep):
-    """An input that a shape or an axis depends on is compiled in, and again whenever its value changes."""
-
     def __init__(self, model: ModelProto) -> None:
-        self._model = model
+        self._model, self._specialiser = model, Specialiser(model, farm.compile)
         initialised = {tensor.name for tensor in model.graph.initializer}
         self._names = [x.name for x in model.graph.input if x.name not in initialised]
-        self._compiled: tuple[farm.Program, dict[str, Array]] | None
-        try:
-            self._compiled = farm.compile(model), {}
-        except DependsOnInput:
-            self._compiled = None
+        with suppress(DependsOnInput):
+            self._specialiser.program_for({})
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
-        given = self._named(inputs)
-        compiled = self._compiled
-        if compiled is None or not all(np.array_equal(x, given[name]) for name, x in compiled[1].items()):
-            compiled = self._compiled = _specialise(self._model, given, farm.compile)
-        program, constants = compiled
-        results = program.run({name: x for name, x in given.items() if name not in constants})
-        names = [x.name for x in self._model.graph.output]
+        program, rest = self._specialiser.program_for(self._named(inputs))
+        results, names = program.run(rest), [x.name for x in self._model.graph.output]
         return namedtupledict("Outputs", names)(*(results[name] for name in names))
 
     def _named(self, inputs: Any) -> dict[str, Array]:

@@ -59,6 +59,17 @@ StateOption = Annotated[
 CacheOption = Annotated[
     Literal["float16"] | None, typer.Option(help="Store the caches that grow with --state in this dtype.")
 ]
+OneDimOption = Annotated[
+    list[str] | None,
+    typer.Option("--dim", metavar="NAME=N|LOW:HIGH", help="Fix or bound a dimension. Repeatable."),
+]
+ProgramArgument = Annotated[
+    Path, typer.Argument(metavar="BUNDLE|INPUT", help="A bundle, or an input to compile first.")
+]
+InputsOption = Annotated[
+    list[str] | None, typer.Option("--input", metavar="NAME=FILE.npy", help="An input array. Repeatable.")
+]
+SeedOption = Annotated[int | None, typer.Option("--seed", metavar="N", help="Seed the random ops.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 BatchArgument = Annotated[str, typer.Argument(metavar="BATCH", help="A batch's id.")]
 OneTarget = Annotated[
@@ -253,10 +264,7 @@ def explain(
         str | None, typer.Option(metavar="OTHER", help="Compare with this input or key, not with the cache.")
     ] = None,
     target: OneTarget = None,
-    dims: Annotated[
-        list[str] | None,
-        typer.Option("--dim", metavar="NAME=N|LOW:HIGH", help="Fix or bound a dimension. Repeatable."),
-    ] = None,
+    dims: OneDimOption = None,
     outputs: OutputsOption = None,
     state: StateOption = None,
     cache_dtype: CacheOption = None,
@@ -296,16 +304,9 @@ def cpu_model() -> None:
 
 @app.command()
 def run(
-    subject: Annotated[
-        Path, typer.Argument(metavar="BUNDLE|INPUT", help="A bundle, or an input to compile first.")
-    ],
-    inputs: Annotated[
-        list[str] | None, typer.Option("--input", metavar="NAME=FILE.npy", help="An input array. Repeatable.")
-    ] = None,
-    dims: Annotated[
-        list[str] | None,
-        typer.Option("--dim", metavar="NAME=N|LOW:HIGH", help="Fix a dimension of an INPUT. Repeatable."),
-    ] = None,
+    subject: ProgramArgument,
+    inputs: InputsOption = None,
+    dims: OneDimOption = None,
     outputs: OutputsOption = None,
     state: StateOption = None,
     cache_dtype: CacheOption = None,
@@ -314,7 +315,7 @@ def run(
         Path | None, typer.Option("-o", "--output", metavar="OUT.npz", help="Write the outputs here.")
     ] = None,
     profile: Annotated[bool, typer.Option("--profile", help="Run it again, and time each kernel.")] = False,
-    seed: Annotated[int | None, typer.Option("--seed", metavar="N", help="Seed the random ops.")] = None,
+    seed: SeedOption = None,
 ) -> None:
     """Run a program once, and list its outputs."""
     from farm.cli.options import parse_options
@@ -332,6 +333,62 @@ def run(
 
 
 @app.command()
+def inspect(
+    subject: Annotated[Path, typer.Argument(metavar="BUNDLE|INPUT", help="A bundle, a model or a kernel.")],
+    targets: Annotated[
+        list[str] | None,
+        typer.Option("--target", metavar="T", help="For an INPUT. Default: host. Repeatable."),
+    ] = None,
+    dims: OneDimOption = None,
+    outputs: OutputsOption = None,
+    state: StateOption = None,
+    cache_dtype: CacheOption = None,
+    exact: ExactOption = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Show the inputs, outputs, state, targets and size, and what is verified and tuned. Never builds."""
+    from farm.cli.inspect import inspect
+    from farm.cli.options import parse_options
+
+    options = parse_options(exact, outputs, state, cache_dtype)
+    inspect(subject, targets or [], dims or [], options=options, as_json=as_json)
+
+
+@app.command()
+def check(
+    subject: ProgramArgument,
+    expect: Annotated[Path, typer.Option(metavar="FILE.npz", help="The expected outputs, by name.")],
+    inputs: InputsOption = None,
+    rtol: Annotated[
+        float | None, typer.Option(min=0, metavar="X", help="Relative tolerance. Default: 1e-3 in float32.")
+    ] = None,
+    atol: Annotated[
+        float | None,
+        typer.Option(
+            min=0, metavar="X", help="Absolute tolerance. Default: rtol times the median magnitude."
+        ),
+    ] = None,
+    dims: OneDimOption = None,
+    outputs: OutputsOption = None,
+    state: StateOption = None,
+    cache_dtype: CacheOption = None,
+    exact: ExactOption = False,
+    seed: SeedOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Run a program once, and exit 1 if its outputs are not the expected ones."""
+    from farm.cli.check import check
+    from farm.cli.options import parse_options
+
+    options = parse_options(exact, outputs, state, cache_dtype)
+    raise typer.Exit(
+        check(
+            subject, inputs or [], expect, dims or [], rtol, atol, options=options, seed=seed, as_json=as_json
+        )
+    )
+
+
+@app.command()
 def convert(
     input: Annotated[
         Path, typer.Argument(metavar="INPUT", readable=False, help="An ONNX model or kernel JSON.")
@@ -340,10 +397,7 @@ def convert(
     output: Annotated[
         Path, typer.Option("-o", "--output", metavar="DIR", file_okay=False, help="Write the files here.")
     ],
-    dims: Annotated[
-        list[str] | None,
-        typer.Option("--dim", metavar="NAME=N|LOW:HIGH", help="Fix or bound a dimension. Repeatable."),
-    ] = None,
+    dims: OneDimOption = None,
     exact: ExactOption = False,
 ) -> None:
     """Write each scope as MindSpore's kernel JSON, with a manifest."""
@@ -357,9 +411,23 @@ def mindspore(
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="Such as: python train.py")],
 ) -> None:
     """Run a MindSpore script with fusion on, and its kernels built by the farm."""
-    from farm.client.mindspore.command import become
+    from farm.client.mindspore.command import run_with_mindspore
 
-    become(command)
+    run_with_mindspore(command)
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def onnxruntime(
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="Such as: python serve.py")],
+    fallback: Annotated[
+        bool, typer.Option("--fallback", help="Hand a refused model to ONNX Runtime, with a warning.")
+    ] = False,
+) -> None:
+    """Run a Python program that imports onnxruntime, with Kernel Farm in its place."""
+    from farm.client.wrapping import become
+
+    hooks = Path(farm.__file__).with_name("onnxruntime") / "hook"
+    become(command, hooks, {"FARM_ONNXRUNTIME_FALLBACK": "1"} if fallback else {})
 
 
 app.add_typer(cache.app, name="cache")

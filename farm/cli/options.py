@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from farm.cli.dims import parse_dims
 from farm.client.api import checked_options
 from farm.errors import UsageError
-from farm.formats import Options
+from farm.formats import Dims, Options
 
 
 def parse_options(
@@ -31,3 +32,17 @@ def first_flag(options: Options) -> str | None:
         "--cache-dtype": options.cache_dtype,
     }
     return next((flag for flag, value in flags.items() if value), None)
+
+
+def refuse_for_bundle(dims: Sequence[str], options: Options) -> None:
+    if dims:
+        raise UsageError("a bundle's dimensions were chosen when it was built: leave out --dim")
+    if flag := first_flag(options):
+        raise UsageError(f"a bundle's options were chosen when it was built: leave out {flag}")
+
+
+def single_dims(options: Sequence[str]) -> Dims:
+    choices = parse_dims(options)
+    if any(len(sizes) > 1 for sizes in choices.values()):
+        raise UsageError("this command takes one size or range for each --dim")
+    return {name: size for name, [size] in choices.items()}

@@ -65,6 +65,11 @@ class Bundle:
         [convention] = {code.abi for code in self.code.values()}  # one farm built them all
         return convention
 
+    @property
+    def version(self) -> int:
+        """Of the file that it was read from."""
+        return _FIRST_LINKED if self.ready else 1
+
     @cached_property
     def bytecode(self) -> Bytecode:
         if self.ready:

@@ -19,7 +19,7 @@ from farm.client import submission
 from farm.client.api import target_names
 from farm.client.connection import connect
 from farm.client.inputs import Variant
-from farm.onnx_backend import _specialise
+from farm.client.specialising import specialise
 from tests.formats import evaluation
 
 PASSING = Path(__file__).with_name("passing.txt")
@@ -83,7 +83,7 @@ def outcomes(cases, *, reference=False):
             given = {
                 x.name: np.asarray(value) for x, value in zip(model.graph.input, case.inputs, strict=False)
             }
-            variants[name], constants = _specialise(model, given, _read)
+            variants[name], constants = specialise(model, given, _read)
             inputs[name] = {key: value for key, value in given.items() if key not in constants}
     runners = (_evaluated if reference else _compiled)(list(variants.values()))
     for name, run in zip(variants, runners, strict=True):

@@ -6,7 +6,6 @@ import fcntl
 import json
 import os
 import shutil
-import signal
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -15,7 +14,8 @@ from pathlib import Path
 from typing import NoReturn
 
 import farm
-from farm.errors import FarmError, UsageError
+from farm.client.wrapping import become, search_path
+from farm.errors import FarmError
 from farm.home import home
 
 # The hook reads these two, but cannot import them.
@@ -25,21 +25,11 @@ _FLAGS_VARIABLE = "MS_DEV_GRAPH_KERNEL_FLAGS"
 _RUNS = "mindspore"
 
 
-def become(command: Sequence[str]) -> NoReturn:
-    """The process is replaced, so its signals and its exit code are the command's own."""
-    environment = os.environ | _settings(_new_folder())
-    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(ignored_by_python, signal.SIG_DFL)
-    try:
-        os.execvpe(command[0], list(command), environment)
-    except (OSError, ValueError) as error:
-        raise UsageError(f'cannot run "{command[0]}": {getattr(error, "strerror", error)}') from None
+def run_with_mindspore(command: Sequence[str]) -> NoReturn:
+    become(command, Path(__file__).with_name("hook"), _settings(_new_folder()))
 
 
 def _settings(folder: Path) -> dict[str, str]:
-    def search_path(first: Path) -> str:
-        return os.pathsep.join(filter(None, [str(first), os.environ.get("PYTHONPATH")]))
-
     flags = os.environ.get(_FLAGS_VARIABLE, "")
     server = {
         "command": [sys.executable, "-P", "-m", "farm.client.mindspore.server"],
@@ -47,7 +37,6 @@ def _settings(folder: Path) -> dict[str, str]:
         "environment": {"PYTHONPATH": search_path(Path(farm.__file__).parents[1]), "FARM_HOME": str(home())},
     }
     return {
-        "PYTHONPATH": search_path(Path(__file__).with_name("hook")),
         "MS_COMPILER_CACHE_PATH": str(folder),
         _FLAGS_VARIABLE: flags if "--opt_level" in flags else f"--opt_level=2 {flags}".strip(),
         FOLDER_VARIABLE: str(folder),

@@ -1,0 +1,62 @@
+"""ONNX Runtime's Python interface, on Kernel Farm: `from farm import onnxruntime as ort`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from farm.onnxruntime.declarations import ModelMetadata, NodeArg
+from farm.onnxruntime.errors import Lacking
+from farm.onnxruntime.options import (
+    ExecutionMode,
+    ExecutionOrder,
+    GraphOptimizationLevel,
+    RunOptions,
+    SessionOptions,
+)
+from farm.onnxruntime.session import PROVIDER, InferenceSession, set_seed
+
+__version__ = "1.32.0"  # of the ONNX Runtime that the tests compare it with
+__all__ = [
+    "ExecutionMode",
+    "ExecutionOrder",
+    "GraphOptimizationLevel",
+    "InferenceSession",
+    "ModelMetadata",
+    "NodeArg",
+    "RunOptions",
+    "SessionOptions",
+    "disable_telemetry_events",
+    "get_all_providers",
+    "get_available_providers",
+    "get_device",
+    "set_default_logger_severity",
+    "set_default_logger_verbosity",
+    "set_seed",
+]
+
+
+def get_available_providers() -> list[str]:
+    return [PROVIDER]
+
+
+get_all_providers = get_available_providers
+
+
+def get_device() -> str:
+    return "CPU"
+
+
+def disable_telemetry_events() -> None:
+    """There are none."""
+
+
+def set_default_logger_severity(severity: int) -> None:
+    """Kernel Farm logs only through Python's logger `farm`."""
+
+
+set_default_logger_verbosity = set_default_logger_severity
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        raise Lacking(name)

@@ -1,0 +1,1 @@
+../../farm/release.py
