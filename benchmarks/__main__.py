@@ -4,7 +4,7 @@ import argparse
 import os
 from pathlib import Path
 
-from benchmarks import akg, contention, language, latency, low_precision, networks, startup
+from benchmarks import akg, contention, language, latency, low_precision, networks, overheads, startup
 from benchmarks.harness import PAIRS
 from benchmarks.report import machine, write_section
 
@@ -14,6 +14,7 @@ SECTIONS = {
     "language": language,
     "contention": contention,
     "startup": startup,
+    "overheads": overheads,
     "akg": akg,
 }
 
