@@ -21,7 +21,6 @@ class Tensor(msgspec.Struct, omit_defaults=True):
     name: str
     dtype: str
     shape: list[int | str]
-    output: str = ""  # of state: its next value
     kept: str = ""  # of state: "grows", "in place" or "replaced"
 
 
@@ -109,15 +108,15 @@ def _summary(
 ) -> Summary:
     tensors = Tensors(plan, signature)
 
-    def described(x: Named, output: str = "", kept: str = "") -> Tensor:
-        return Tensor(x.name, x.dtype, list(map(tensors.text, x.shape)), output, kept)
+    def described(x: Named, kept: str = "") -> Tensor:
+        return Tensor(x.name, x.dtype, list(map(tensors.text, x.shape)), kept)
 
-    state = [(x, y, "replaced") for x, y in tensors.replaced]
-    for (x, y), axis in zip(tensors.held, tensors.growing_axes, strict=True):
+    state = [(x, "replaced") for x, _ in tensors.replaced]
+    for (x, _), axis in zip(tensors.held, tensors.growing_axes, strict=True):
         if axis is not None and tensors.growth:  # its capacity is the session's own business
             x = x._replace(shape=(*x.shape[:axis], tensors.growth.length, *x.shape[axis + 1 :]))
-        state.append((x, y, "in place" if axis is None else "grows"))
-    shown = [*tensors.inputs, *(x for x, _, _ in state), *tensors.outputs]
+        state.append((x, "in place" if axis is None else "grows"))
+    shown = [*tensors.inputs, *(x for x, _ in state), *tensors.outputs]
     symbols = symbols_of(dim for x in shown for dim in x.shape)
     limits = dict(zip(tensors.symbols.values(), plan.symbols, strict=True))
     return Summary(
@@ -128,7 +127,7 @@ def _summary(
         sum(tensor_bytes(x.tensor) for x in plan.weights),
         list(map(described, tensors.inputs)),
         list(map(described, tensors.outputs)),
-        [described(x, y.name, kept) for x, y, kept in state],
+        [described(x, kept) for x, kept in state],
         [Dimension(*x) for x in dict.fromkeys((str(tensors.text(x)), *limits[x]) for x in symbols)],
         targets,
     )
@@ -136,8 +135,7 @@ def _summary(
 
 def _show(summary: Summary) -> None:
     def tensor(x: Tensor) -> list[str]:
-        row = [x.name, f"{x.dtype}[{', '.join(map(str, x.shape))}]"]
-        return [*row, f"{x.kept}, from {x.output}"] if x.kept else row
+        return [x.name, f"{x.dtype}[{', '.join(map(str, x.shape))}]", x.kept]
 
     def dimension(x: Dimension) -> list[str]:
         return [x.name, f"{x.low} or more" if x.high is None else f"{x.low} to {x.high}"]
