@@ -25,5 +25,7 @@ step "Again: everything is cached." \
     farm submit models/base.onnx kernels --dim length=64
 step "A fine-tuned model has other weights but the same kernels." \
     farm submit models/tuned.onnx --dim length=64 -o bundles
+step "It says what it takes, and what it was built for." \
+    farm inspect bundles/*.farm
 step "The bundle runs with no cache and no compiler." \
     env FARM_HOME=/nonexistent farm run bundles/*.farm --input ids=models/ids.npy

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import farm
+from farm.runtime.targets import TARGETS, variants_of
 from tests.c.client import INCLUDE, WARNINGS, build
 from tests.c.conftest import require
 from tests.formats.evaluation import model
@@ -52,3 +53,21 @@ def test_the_example_writes_the_outputs_in_order_and_explains_bad_files(builds, 
     ):
         code, output, errors = run(*arguments.split())
         assert (code, output) == (status, b"") and message in errors
+
+
+def test_it_knows_the_cpu_targets_and_their_needs(tmp_path):
+    require("gcc")
+    (source := tmp_path / "list.c").write_text("""#include "farm.c"
+        int main(void) {
+            for (const target *x = TARGETS; x < TARGETS + COUNT(TARGETS); x++, puts("")) {
+                printf("%s %s %s", x->name, x->baseline, x->architecture);
+                for (size_t n = 0; n < COUNT(FEATURES); n++) if (x->needs >> n & 1) printf(" %s", FEATURES[n]);
+            }
+        }""")
+    subprocess.run(["gcc", "-I", INCLUDE, source, "-lm", "-o", tmp_path / "list"], check=True)
+    assert [line.split() for line in subprocess.check_output(tmp_path / "list", text=True).splitlines()] == [
+        [x.name, baseline.name, x.architecture, *x.needs]
+        for baseline in TARGETS.values()
+        if not baseline.is_gpu
+        for x in (baseline, *reversed(variants_of(baseline.name)))
+    ]
