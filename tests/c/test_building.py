@@ -61,7 +61,8 @@ def test_it_knows_the_cpu_targets_and_their_needs(tmp_path):
         int main(void) {
             for (const target *x = TARGETS; x < TARGETS + COUNT(TARGETS); x++, puts("")) {
                 printf("%s %s %s", x->name, x->baseline, x->architecture);
-                for (size_t n = 0; n < COUNT(FEATURES); n++) if (x->needs >> n & 1) printf(" %s", FEATURES[n]);
+                for (size_t n = 0; n < COUNT(FEATURES); n++)
+                    if (x->needs >> n & 1) printf(" %s", FEATURES[n]);
             }
         }""")
     subprocess.run(["gcc", "-I", INCLUDE, source, "-lm", "-o", tmp_path / "list"], check=True)
