@@ -357,16 +357,17 @@ def inspect(
 @app.command()
 def check(
     subject: ProgramArgument,
-    expect: Annotated[Path, typer.Option(metavar="FILE.npz", help="The expected outputs, by name.")],
+    expect: Annotated[list[Path], typer.Option(metavar="FILE.npz", help="The expected outputs, by name.")],
     inputs: InputsOption = None,
+    target: Annotated[
+        list[str] | None, typer.Option("--target", metavar="T", help="Run this target. Default: the best.")
+    ] = None,
     rtol: Annotated[
         float | None, typer.Option(min=0, metavar="X", help="Relative tolerance. Default: 1e-3 in float32.")
     ] = None,
     atol: Annotated[
         float | None,
-        typer.Option(
-            min=0, metavar="X", help="Absolute tolerance. Default: rtol times the median magnitude."
-        ),
+        typer.Option(min=0, metavar="X", help="Absolute tolerance. Default: from the output's scale."),
     ] = None,
     dims: OneDimOption = None,
     outputs: OutputsOption = None,
@@ -383,7 +384,16 @@ def check(
     options = parse_options(exact, outputs, state, cache_dtype)
     raise typer.Exit(
         check(
-            subject, inputs or [], expect, dims or [], rtol, atol, options=options, seed=seed, as_json=as_json
+            subject,
+            inputs or [],
+            expect,
+            _one(target) if target else None,
+            dims or [],
+            rtol,
+            atol,
+            options=options,
+            seed=seed,
+            as_json=as_json,
         )
     )
 

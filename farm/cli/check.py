@@ -19,6 +19,7 @@ from farm.ir import Array
 from farm.runtime.interface import TensorInfo
 
 _RTOL = {"bfloat16": 5e-2, "float16": 1e-2, "float32": 1e-3, "complex64": 1e-3, "float64": 1e-9}
+_MASK = 1e4  # values this large often only hide a position, and must not loosen the check of the others
 _WORST_SHOWN = 5
 
 
@@ -33,17 +34,18 @@ class Comparison(msgspec.Struct):
     ok: bool
     shape: list[int]
     expected_shape: list[int]
-    rtol: float = 0
-    atol: float = 0
-    differing: int = 0
-    largest_difference: float = 0  # among the finite ones
+    rtol: float | None = None  # these four are None if the shapes differ
+    atol: float | None = None
+    differing: int | None = None
+    largest_difference: float | None = None  # among the finite ones
     worst: list[Difference] = []
 
 
 def check(
     subject: Path,
     inputs: Sequence[str],
-    expect: Path,
+    expect: Sequence[Path],
+    target: str | None,
     dims: Sequence[str],
     rtol: float | None,
     atol: float | None,
@@ -54,8 +56,10 @@ def check(
 ) -> int:
     if not all(math.isfinite(x or 0) for x in (rtol, atol)):
         raise UsageError("--rtol and --atol take finite numbers")
-    arrays, program = read_inputs(inputs), program_of(subject, dims, options, seed)
-    expected = _read_expected(expect, program.outputs)
+    if len(expect) > 1:
+        raise UsageError("--expect is given twice", hint="save all the outputs in one .npz file")
+    arrays, program = read_inputs(inputs), program_of(subject, dims, options, seed, target)
+    expected = _read_expected(expect[0], program.outputs)
     with located(source=str(subject)):
         results = program.session().run(arrays)
     comparisons = [
@@ -69,7 +73,7 @@ def check(
             for line in _lines(comparison):
                 show(line)
         if unchecked:
-            show_note(f"{expect} has nothing for {', '.join(unchecked)}")
+            show_note(f"{expect[0]} has nothing for {', '.join(unchecked)}")
     return 0 if is_ok else 1
 
 
@@ -83,7 +87,7 @@ def _read_expected(path: Path, outputs: Mapping[str, TensorInfo]) -> dict[str, A
         raise FarmError("it holds no array, so there is nothing to check", source=file)
     for name, array in arrays.items():
         if name not in outputs:
-            hint = "name each array after its output, as numpy.savez(FILE, **outputs) does"
+            hint = "name each array after its output, and leave out any that is state"
             raise FarmError(f'its array "{name}" is no output', source=file, details=listed, hint=hint)
         if array.dtype == "V2" and outputs[name].dtype.name == "bfloat16":  # which .npy has no name for
             arrays[name] = array.view(outputs[name].dtype)
@@ -100,16 +104,14 @@ def compare(name: str, found: Array, expected: Array, rtol: float | None, atol: 
     wide: Any = np.complex128 if "c" in (found.dtype.kind, expected.dtype.kind) else np.float64
     ours, theirs = (x.ravel().astype(wide) for x in (found, expected))
     sizes = np.abs(theirs)
-    result.rtol = _RTOL.get(found.dtype.name, 0) if rtol is None else rtol
-    # The median follows the output's scale, and a few huge values, such as a mask's, do not loosen it.
-    typical = sizes[np.isfinite(sizes) & (sizes > 0)]
-    result.atol = result.rtol * float(np.median(typical) if typical.size else 0) if atol is None else atol
+    result.rtol = rtol = _RTOL.get(found.dtype.name, 0) if rtol is None else rtol
+    result.atol = atol = rtol / 10 * float(sizes[sizes < _MASK].max(initial=0)) if atol is None else atol
     with np.errstate(all="ignore"):
         gaps = np.abs(ours - theirs)
-        excess = np.where(np.isfinite(gaps), gaps - (result.atol + result.rtol * sizes), np.inf)
+        excess = np.where(np.isfinite(gaps), gaps - (atol + rtol * sizes), np.inf)
     is_same = (found.ravel() == expected.ravel()) | (np.isnan(ours) & np.isnan(theirs))
     # Large integers that differ may be equal as floats.
-    [wrong] = np.nonzero(~is_same & ((excess > 0) | (result.atol == result.rtol == 0)))
+    [wrong] = np.nonzero(~is_same & ((excess > 0) | (atol == rtol == 0)))
     result.ok, result.differing = not wrong.size, wrong.size
     result.largest_difference = float(gaps[np.isfinite(gaps)].max(initial=0))
     for n in wrong[np.argsort(-excess[wrong], kind="stable")[:_WORST_SHOWN]]:
@@ -119,12 +121,17 @@ def compare(name: str, found: Array, expected: Array, rtol: float | None, atol: 
 
 
 def _lines(x: Comparison) -> Iterator[str]:
-    limits = f"rtol {x.rtol:.2g}, atol {x.atol:.2g}"
+    start = f"{'ok    ' if x.ok else 'FAILED'}  {x.name}{x.shape}  "
+    if x.shape != x.expected_shape:
+        yield f"{start}expected shape {x.expected_shape}"
+        return
+    largest, limits = (
+        f"largest difference {x.largest_difference:.2g}",
+        f"--rtol {x.rtol:.2g} --atol {x.atol:.2g}",
+    )
     if x.ok:
-        yield f"ok      {x.name}{x.shape}  largest difference {x.largest_difference:.2g}, within {limits}"
-    elif x.shape != x.expected_shape:
-        yield f"FAILED  {x.name}{x.shape}  expected shape {x.expected_shape}"
+        yield f"{start}{largest}, within {limits}"
     else:
         elements = counted(math.prod(x.shape), "element")
-        yield f"FAILED  {x.name}{x.shape}  {x.differing:,} of {elements} outside {limits}; the worst:"
+        yield f"{start}{x.differing:,} of {elements} outside {limits}; {largest}"
         yield from (f"        at {y.index}: {y.found}, expected {y.expected}" for y in x.worst)

@@ -21,7 +21,7 @@ class Tensor(msgspec.Struct, omit_defaults=True):
     name: str
     dtype: str
     shape: list[int | str]
-    kept: str = ""  # of state: "grows", "in place" or "replaced"
+    kept: str = ""  # of state: "grows", "overwritten" or "replaced"
 
 
 class Dimension(msgspec.Struct):
@@ -33,7 +33,7 @@ class Dimension(msgspec.Struct):
 class TargetSummary(msgspec.Struct):
     name: str
     kernels: int
-    built: int
+    cached: int | None  # of a model
     verified: int | None  # a bundle of release 0.1 records neither of these
     tuned: int | None
 
@@ -41,7 +41,7 @@ class TargetSummary(msgspec.Struct):
 class Summary(msgspec.Struct):
     path: str
     kind: str  # "bundle" or "model"
-    format: int | None  # a bundle's version
+    version: int | None  # of a bundle's format
     bytes: int
     weight_bytes: int  # as a bundle stores them
     inputs: list[Tensor]
@@ -72,7 +72,7 @@ def _of_bundle(path: Path) -> Summary:
     for name, code in bundle.code.items():
         known, count = bundle.provenance.get(name), len(code.kernels)
         targets.append(
-            TargetSummary(name, count, count, *((known.verified, known.tuned) if known else (None, None)))
+            TargetSummary(name, count, None, *((known.verified, known.tuned) if known else (None, None)))
         )
     return _summary(path, bundle.version, bundle.plan, bundle.signature, targets)
 
@@ -115,7 +115,7 @@ def _summary(
     for (x, _), axis in zip(tensors.held, tensors.growing_axes, strict=True):
         if axis is not None and tensors.growth:  # its capacity is the session's own business
             x = x._replace(shape=(*x.shape[:axis], tensors.growth.length, *x.shape[axis + 1 :]))
-        state.append((x, "in place" if axis is None else "grows"))
+        state.append((x, "overwritten" if axis is None else "grows"))
     shown = [*tensors.inputs, *(x for x, _ in state), *tensors.outputs]
     symbols = symbols_of(dim for x in shown for dim in x.shape)
     limits = dict(zip(tensors.symbols.values(), plan.symbols, strict=True))
@@ -141,11 +141,11 @@ def _show(summary: Summary) -> None:
         return [x.name, f"{x.low} or more" if x.high is None else f"{x.low} to {x.high}"]
 
     def target(x: TargetSummary) -> list[str]:
-        cached = f", {x.built:,} cached" if summary.kind == "model" else ""
+        cached = f", {x.cached:,} cached" if summary.kind == "model" else ""
         checked = "" if x.verified is None else f", {x.verified:,} verified, {x.tuned:,} tuned"
         return [x.name, counted(x.kernels, "kernel") + cached + checked]
 
-    kind = {None: "model", 1: "bundle of release 0.1, which only Python runs"}.get(summary.format, "bundle")
+    kind = {None: "model", 1: "bundle of release 0.1, which only Python runs"}.get(summary.version, "bundle")
     show(
         f"{summary.path}: {kind}, {counted(summary.bytes, 'byte')}; its weights take {summary.weight_bytes:,}"
     )

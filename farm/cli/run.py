@@ -61,13 +61,16 @@ def _show_profile(kernels: Sequence[KernelProfile]) -> None:
     show_table([["kernel", "calls", "ms", "share", "GFLOP/s", "GB/s", "nodes"], *map(row, [*kernels, whole])])
 
 
-def program_of(path: Path, dims: Sequence[str], options: Options, seed: int | None) -> farm.Program:
+def program_of(
+    path: Path, dims: Sequence[str], options: Options, seed: int | None, target: str | None = None
+) -> farm.Program:
     if is_bundle(path):
         refuse_for_bundle(dims, options)
-        return farm.load(path, seed=seed)
+        return farm.load(path, target=target, seed=seed)
     return farm.compile(
         path,
         dims=single_dims(dims),
+        target=target or "host",
         outputs=options.outputs,
         state=dict(options.state),
         cache_dtype=options.cache_dtype,

@@ -61,10 +61,14 @@ class Specialiser:
         fitting = (
             kept
             for kept in self._programs
-            if kept[0] == ranks and all(np.array_equal(given[name], x) for name, x in kept[2].items())
+            if kept[0] == ranks and all(_is_same(given[name], x) for name, x in kept[2].items())
         )
         if not (found := next(fitting, None)):
             found = ranks, *specialise(self._model, given, self._compile)
             self._programs = [found, *self._programs][:_KEPT_PROGRAMS]
         _, program, constants = found
         return program, {name: x for name, x in given.items() if name not in constants}
+
+
+def _is_same(given: Array, constant: Array) -> bool:
+    return np.asarray(given).dtype == constant.dtype and np.array_equal(given, constant)

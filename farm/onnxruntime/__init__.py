@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from farm.onnxruntime import capi
 from farm.onnxruntime.declarations import ModelMetadata, NodeArg
 from farm.onnxruntime.errors import Lacking
 from farm.onnxruntime.options import (
@@ -25,10 +26,13 @@ __all__ = [
     "NodeArg",
     "RunOptions",
     "SessionOptions",
+    "capi",
     "disable_telemetry_events",
     "get_all_providers",
     "get_available_providers",
     "get_device",
+    "get_version_string",
+    "preload_dlls",
     "set_default_logger_severity",
     "set_default_logger_verbosity",
     "set_seed",
@@ -44,6 +48,14 @@ get_all_providers = get_available_providers
 
 def get_device() -> str:
     return "CPU"
+
+
+def get_version_string() -> str:
+    return __version__
+
+
+def preload_dlls(*arguments: object, **options: object) -> None:
+    """Only ONNX Runtime's providers for GPUs need any."""
 
 
 def disable_telemetry_events() -> None:

@@ -18,6 +18,11 @@ class NodeArg:
     type: str
     shape: list[int | str | None]
 
+    @staticmethod
+    def copy_of(other: NodeArg) -> NodeArg:
+        """Programs edit the shape that they are given."""
+        return NodeArg(other.name, other.type, list(other.shape))
+
 
 @dataclass(frozen=True)
 class ModelMetadata:

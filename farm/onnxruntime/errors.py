@@ -34,7 +34,8 @@ class Lacking(FarmError, AttributeError):
 
     def __init__(self, name: str) -> None:
         super().__init__(
-            f'farm.onnxruntime has no "{name}"', hint="docs/guides/onnxruntime.md lists what it has"
+            f'farm.onnxruntime has no "{name}"',
+            hint='Kernel Farm\'s guide "Replace ONNX Runtime" lists what it has',
         )
 
 

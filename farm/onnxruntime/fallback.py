@@ -8,12 +8,16 @@ import logging
 import os
 import sys
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import Enum
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from farm.errors import FarmError
+from farm.onnxruntime.capi import onnxruntime_pybind11_state
+from farm.onnxruntime.errors import Fail, NoSuchFile
 from farm.onnxruntime.options import SessionOptions
 
 VARIABLE = "FARM_ONNXRUNTIME_FALLBACK"
@@ -23,7 +27,7 @@ _log = logging.getLogger(__name__)
 
 def real_session(model: Path | bytes, options: SessionOptions, refusal: FarmError) -> Any:
     """Without the flag, or without ONNX Runtime, this raises the refusal."""
-    if os.environ.get(VARIABLE) != "1":
+    if os.environ.get(VARIABLE) != "1" or isinstance(refusal, NoSuchFile):
         raise refusal
     try:
         with _importing:
@@ -41,9 +45,21 @@ def real_session(model: Path | bytes, options: SessionOptions, refusal: FarmErro
         theirs.add_session_config_entry(*entry)
     for override in options._dims.items():
         theirs.add_free_dimension_override_by_name(*override)
-    session = real.InferenceSession(model, theirs, providers=["CPUExecutionProvider"])
+    with our_errors():
+        session = real.InferenceSession(model, theirs, providers=["CPUExecutionProvider"])
     _log.warning("warning: ONNX Runtime runs this model, which Kernel Farm refuses: %s", refusal)
     return session
+
+
+@contextmanager
+def our_errors() -> Iterator[None]:
+    """The program has imported our exceptions, so ONNX Runtime's become those of the same names."""
+    try:
+        yield
+    except Exception as error:
+        if not type(error).__module__.startswith("onnxruntime."):
+            raise
+        raise getattr(onnxruntime_pybind11_state, type(error).__name__, Fail)(str(error)) from None
 
 
 @cache

@@ -28,13 +28,15 @@ from farm.onnxruntime.declarations import (
     given_inputs,
 )
 from farm.onnxruntime.errors import Fail, InvalidArgument, InvalidProtobuf, Lacking, NoSuchFile, Partial
-from farm.onnxruntime.fallback import real_session
+from farm.onnxruntime.fallback import our_errors, real_session
 from farm.onnxruntime.options import GraphOptimizationLevel, RunOptions, SessionOptions
 from farm.runtime.program import Program
 
 PROVIDER = "CPUExecutionProvider"
 Provider = str | tuple[str, Mapping[str, Any]]
 _Run = Callable[[Mapping[str, Any]], Mapping[str, Array]]
+_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+_ONLY_ONNX = "a file in the .ort format is not read, and a bundle is for farm.load"
 _seed: int | None = None
 
 
@@ -55,9 +57,9 @@ class InferenceSession(Partial):
     ) -> None:
         if not isinstance(path_or_bytes, str | bytes | os.PathLike):
             raise TypeError(f"expected a path or bytes, not {type(path_or_bytes).__name__}")
-        self._options = deepcopy(sess_options) or SessionOptions()
+        self._sess_options = deepcopy(sess_options) or SessionOptions()
         for name in ("enable_profiling", "optimized_model_filepath"):
-            if getattr(self._options, name):
+            if getattr(self._sess_options, name):
                 raise Lacking(f"SessionOptions.{name}")
         self.set_providers(providers)
         self._dtypes: dict[str, np.dtype[Any] | None] = {}  # for the inputs that are given as lists
@@ -66,11 +68,18 @@ class InferenceSession(Partial):
         try:
             self._run, self._declared = self._compiled(source)
         except FarmError as refusal:
-            self._run, self._declared = _handed_over(source, self._options, refusal)
+            self._run, self._declared = _handed_over(source, self._sess_options, refusal)
         self._names = [x.name for x in self._declared.outputs]
+        # ONNX Runtime's private attributes, which well-known packages read.
+        self._model_path = None if isinstance(source, bytes) else os.fspath(source)
+        self._model_bytes = source if isinstance(source, bytes) else None
+        self._providers, self._provider_options = self.get_providers(), self.get_provider_options()
+        self._inputs_meta, self._outputs_meta = self.get_inputs(), self.get_outputs()
 
     def _compiled(self, source: Path | bytes) -> tuple[_Run, Declarations]:
-        model, options = _parsed(source), self._options
+        model, options = _parsed(source), self._sess_options
+        if isinstance(source, bytes) and (folder := options._entries.get(_DATA_FOLDER)):
+            onnx.load_external_data_for_model(model, folder)
         inputs = given_inputs(model)
         names = {dim.dim_param for x in inputs for dim in x.type.tensor_type.shape.dim}
         dims = {name: size for name, size in options._dims.items() if name in names}
@@ -101,7 +110,9 @@ class InferenceSession(Partial):
             raise Fail("the run was not started, as RunOptions.terminate is set")
         feeds = input_feed
         for name, value in input_feed.items():
-            if type(value) is not np.ndarray or name in self._scalars:
+            if value is None:  # which is how an optional input is left out
+                feeds = {other: x for other, x in feeds.items() if other != name}
+            elif type(value) is not np.ndarray or name in self._scalars:
                 feeds = {**feeds, name: self._array(name, value)}
         try:
             results = self._run(feeds)
@@ -125,10 +136,10 @@ class InferenceSession(Partial):
         return value.reshape(()) if is_one else value
 
     def get_inputs(self) -> list[NodeArg]:
-        return list(self._declared.inputs)
+        return list(map(NodeArg.copy_of, self._declared.inputs))
 
     def get_outputs(self) -> list[NodeArg]:
-        return list(self._declared.outputs)
+        return list(map(NodeArg.copy_of, self._declared.outputs))
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         """None, since an initialiser is always a weight."""
@@ -138,7 +149,7 @@ class InferenceSession(Partial):
         return self._declared.metadata
 
     def get_session_options(self) -> SessionOptions:
-        return self._options
+        return self._sess_options
 
     def get_providers(self) -> list[str]:
         return [PROVIDER]
@@ -170,7 +181,7 @@ def _parsed(source: Path | bytes) -> onnx.ModelProto:
     except OSError as error:
         raise NoSuchFile(f"cannot read it: {error.strerror}", source=name) from None
     except (FarmError, DecodeError, ValueError):  # the last is for an empty file
-        raise InvalidProtobuf("it is not a whole ONNX model", source=name) from None
+        raise InvalidProtobuf("it is not a whole ONNX model", source=name, hint=_ONLY_ONNX) from None
 
 
 def _specialising(
@@ -192,14 +203,16 @@ def _specialising(
     def run(feeds: Mapping[str, Any]) -> Mapping[str, Array]:
         if missing := [x.name for x in given_inputs(model) if x.name not in feeds]:
             raise FarmError(f'missing input "{missing[0]}"')
-        if not handed_over:
-            try:
-                program, rest = specialiser.program_for(feeds)
-            except FarmError as refusal:
-                handed_over.append(_handed_over(source, options, Fail.of(refusal))[0])
-            else:
-                return program.run(rest)
-        return handed_over[0](feeds)
+        if handed_over:
+            return handed_over[0](feeds)
+        try:
+            program, rest = specialiser.program_for(feeds)
+        except FarmError as refusal:
+            real, _ = _handed_over(source, options, Fail.of(refusal))
+            outputs = real(feeds)
+            handed_over.append(real)  # only now is it clear that the inputs were not at fault
+            return outputs
+        return program.run(rest)
 
     return run
 
@@ -210,4 +223,9 @@ def _handed_over(
     real = real_session(source, options, refusal)
     names = [x.name for x in real.get_outputs()]
     declared = Declarations(real.get_inputs(), real.get_outputs(), real.get_modelmeta())
-    return lambda feeds: dict(zip(names, real.run(names, feeds), strict=True)), declared
+
+    def run(feeds: Mapping[str, Any]) -> Mapping[str, Array]:
+        with our_errors():
+            return dict(zip(names, real.run(names, feeds), strict=True))
+
+    return run, declared

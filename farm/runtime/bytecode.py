@@ -50,6 +50,7 @@ class Cause(IntEnum):
     INPUT = 0  # the code at `Entries.explain` may add a line to the message
     DATA = 1
     STATE = 2
+    SPOILT = 3  # the session must be reset
 
 
 class Tally(NamedTuple):
@@ -93,6 +94,7 @@ class Entries(_Record, frozen=True):
     """The instructions at which a loader may start."""
 
     run: int
+    commit: int  # of a session's step, which until then has changed nothing that the next would notice
     explain: int
     truncate: int  # to the length in A
     copy: int  # makes a copy of a session's registers independent of the original

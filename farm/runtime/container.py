@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import hashlib
 import struct
-from collections.abc import Callable
 from typing import NamedTuple
 
 import msgspec
@@ -61,9 +60,6 @@ class Writer:
 class Contents(NamedTuple):
     directory: memoryview
     data: Array  # what offsets count from
-
-
-Opener = Callable[[Array], Contents]
 
 
 def versions(file: Array) -> tuple[int, int]:

@@ -58,16 +58,11 @@ class Machine:
         """The bytes of working memory."""
         return sum(block.size for block in self._working.values())
 
-    @property
-    def has_launched(self) -> bool:
-        """Whether it has stopped among its kernels, or after them."""
-        return self.bytecode.entries.main <= self.registers[_COUNTER] < len(self.bytecode.code) // 32 - 1
-
     def take_working_memory(self, other: Self) -> None:
         scratch = slice(Register.SCRATCH, Register.SCRATCH_NEEDED)
         for part in (scratch, slice(len(Register), self.bytecode.layout.working)):
             self.registers[part] = other.registers[part]
-        self._working = other._working
+        self._working, other._working = other._working, {}
 
     def start(self, entry: int) -> int:
         """Run until the code is done, or has a `Request` that only the caller can serve. Gives that."""
@@ -103,7 +98,7 @@ class Machine:
             self._copy(registers[A], registers[B], registers[C])
 
     def _allocate(self, size: int) -> int:
-        block = allocate(size or 1)  # so that its address is its own
+        block = allocate(size or 1)  # an empty block could share its address with another
         self._working[address(block)] = block
         return address(block)
 
@@ -162,8 +157,7 @@ class CpuMachine(Machine):
     def start(self, entry: int) -> int:
         registers = self.registers
         registers[_THREADS], registers[_POOL] = self.threads, self._pool(self.threads, self.openmp)
-        registers[_COUNTER] = entry - 1
-        return self.resume()
+        return Machine.start(self, entry)
 
     def _stopped(self, status: int) -> None:
         registers = self.registers
@@ -171,7 +165,8 @@ class CpuMachine(Machine):
             if self.paused:
                 self.paused(registers[_COUNTER])
         elif status == Status.NEEDS_SCRATCH:
-            old, registers[Register.SCRATCH_SIZE] = registers[Register.SCRATCH], 0
+            old = registers[Register.SCRATCH]
+            registers[Register.SCRATCH] = registers[Register.SCRATCH_SIZE] = 0
             self._free(old)
             registers[Register.SCRATCH] = self._allocate(registers[Register.SCRATCH_NEEDED])
             registers[Register.SCRATCH_SIZE] = registers[Register.SCRATCH_NEEDED]

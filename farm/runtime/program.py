@@ -74,18 +74,20 @@ class Program:
         if self._bundle.file:
             self._bundle.file.check()
         idle, interface = taken = self._take_machine()
+        is_reusable = False  # not after an interrupt, which may have fallen inside a request
         if session:
             session.take_working_memory(idle)
-        machine = session or idle
         try:
-            results = interface.run(machine, inputs, out)
+            results = interface.run(session or idle, inputs, out)
+            is_reusable = True
         except FarmError:
-            if not machine.has_launched:  # or else it may hold much that the next run does not need
-                self._idle.append(taken)
+            is_reusable = True
             raise
-        if session:
-            idle.take_working_memory(session)
-        self._idle.append(taken)
+        finally:
+            if session:
+                idle.take_working_memory(session)
+            if is_reusable:
+                self._idle.append(taken)
         return results
 
     @cached_property
@@ -104,8 +106,8 @@ class Program:
     def _take_machine(self) -> tuple[Machine, Interface]:
         try:
             return self._idle.pop()
-        except IndexError:  # which is no part of any error in making one
-            pass
+        except IndexError:
+            pass  # so that an error in making a machine is not chained to this one
         if not self._target.is_gpu:
             return self._new_machine(), Interface(self._bundle, self._bytecode, self._keys)
         from farm.runtime.cuda.arrays import GpuInterface

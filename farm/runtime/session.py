@@ -10,7 +10,7 @@ import numpy as np
 
 from farm.errors import FarmError
 from farm.ir import Array
-from farm.runtime.machine import A
+from farm.runtime.machine import A, Machine
 
 if TYPE_CHECKING:
     from farm.runtime.program import Program
@@ -19,9 +19,9 @@ if TYPE_CHECKING:
 class Session:
     """The state that a program carries from one run to the next. One thread may use it at a time."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, _machine: Machine | None = None) -> None:
         self._program, self._in_use = program, threading.Lock()
-        self._machine = program._new_machine()
+        self._machine = _machine or program._new_machine()
 
     @property
     def length(self) -> int:
@@ -32,7 +32,11 @@ class Session:
     def run(self, inputs: Mapping[str, Any], out: Mapping[str, Array] | None = None) -> dict[str, Array]:
         """Take one step, as `Program.run` does. No state goes in or comes out."""
         with self._alone():
-            return self._program._run(inputs, out, self._machine)
+            machine = self._machine
+            outputs = self._program._run(inputs, out, machine)
+            # Python has now handled any signal that came while the kernels ran.
+            machine.start(machine.bytecode.entries.commit)
+        return outputs
 
     def reset(self) -> None:
         """Start again, with empty caches and all other state zero."""
@@ -51,11 +55,10 @@ class Session:
 
     def copy(self) -> Session:
         """An independent session in the same state, for example after a prompt that several share."""
-        twin = Session(self._program)
         with self._alone():
-            twin._machine = self._program._new_machine(self._machine.registers)
-            twin._machine.start(twin._machine.bytecode.entries.copy)
-        return twin
+            twin = self._program._new_machine(self._machine.registers)
+            twin.start(twin.bytecode.entries.copy)
+        return Session(self._program, twin)
 
     __copy__ = copy
 

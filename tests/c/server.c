@@ -128,6 +128,7 @@ static void run(bool is_step) {
         }
         for (size_t n = 0; n < it.input_count; n++) send_bytes(inputs[n].data, inputs[n].size);
     }
+    if (error.status == FARM_NO_ROOM && kept->size <= kept->capacity) abort();
     if (capacity != -1) farm_release(kept, 1);
     free(own);
     for (size_t n = 0; n < it.input_count; n++)

@@ -93,7 +93,7 @@ def test_a_bundle_in_memory_and_an_output_in_the_callers(runtime, tmp_path):
     for options, status, message in (
         (
             {"capacity": 23},
-            "bad_argument",
+            "no_room",
             r'output "z": its shape would be \[3\]: that takes 24 bytes, but .* 23',
         ),
         ({"capacity": OVER_THE_INPUT}, "bad_argument", 'output "z": its data overlaps an input'),
@@ -102,7 +102,7 @@ def test_a_bundle_in_memory_and_an_output_in_the_callers(runtime, tmp_path):
         with pytest.raises(CError, match=message) as refused:
             program.run(feed, **options)
         assert refused.value.status == status
-    with pytest.raises(CError, match="the program has 2 inputs and 1 outputs, but got 1 and 1"):
+    with pytest.raises(CError, match="must be 2 and 1, not 1 and 1"):
         program.run({"x": feed["x"]})
 
 
@@ -135,7 +135,7 @@ def test_random_uses_of_sessions(twins, case):
                 length, steps = length + count, steps + 1
         except CError as error:
             refusals.add(error.status)
-            if "overwritten" in str(error):
+            if error.status == "needs_reset":
                 length = session.reset() or 0
         assert session.length in (0, length)
         sessions.append((session, length))

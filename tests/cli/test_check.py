@@ -70,6 +70,8 @@ def test_a_wrong_file_never_passes(check, cli):
         ended = check(expected)
         assert ended.code == 1 and message in ended.out + ended.err
     assert check(RIGHT, "--rtol", "nan").code == check(RIGHT, "--atol", "inf").code == 2
+    assert check(RIGHT, "--expect", "other.npz").code == 2
+    assert 'not for "aarch"' in check(RIGHT, "--target", "aarch").err
     assert "cannot read it" in cli("check", "m.farm", "--input", "x=x.npy", "--expect", "lost.npz").err
 
 
@@ -81,6 +83,8 @@ def test_a_wrong_file_never_passes(check, cli):
         (np.float32([1]), [np.inf], False),
         (np.float32([1e-9, 2e-9]), [1e-9, 3e-9], False),
         (np.float32([1, 2, 3, -3e38]), [1, 2, 4, -3e38], False),
+        (np.float32([1, -1e9, -1e9]), [1.5, -1e9, -1e9], False),
+        (np.float32([1, 3e-6, 3e-6]), [1, 2e-6, 2e-6], True),
         (np.int64([2**62]), [2**62 + 1], False),
         (np.array([1.01], ml_dtypes.bfloat16), [1], True),
         (np.float32(2), 2.001, True),

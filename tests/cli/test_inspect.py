@@ -20,11 +20,11 @@ def model(cli):
 def test_a_model_and_its_bundle_are_described_alike_and_nothing_is_built(cli, either_farm):
     before = cli("inspect", "m.onnx", *READING, "--json").json
     [target] = before["targets"]
-    assert target["name"] == HOST.name and target["kernels"] > 0 == target["built"] == target["verified"]
+    assert target["name"] == HOST.name and target["kernels"] > 0 == target["cached"] == target["verified"]
     assert cli("submit", "m.onnx", *READING, "--verify", "-o", ".", "--json").json["cached"] == 0
     model, bundle = cli("inspect", "m.onnx", *READING, "--json").json, cli("inspect", "m.farm", "--json").json
 
-    assert (model["kind"], bundle["kind"], bundle["format"]) == ("model", "bundle", 2)
+    assert (model["kind"], bundle["kind"], bundle["version"]) == ("model", "bundle", 2)
     assert bundle["bytes"] == Path("m.farm").stat().st_size > bundle["weight_bytes"] > 0
     for field in ("inputs", "outputs", "state", "dims", "weight_bytes"):
         assert before[field] == model[field] == bundle[field]
@@ -32,7 +32,7 @@ def test_a_model_and_its_bundle_are_described_alike_and_nothing_is_built(cli, ei
     past = {"name": "past", "dtype": "float32", "shape": ["b", "p", 32], "kept": "grows"}
     assert bundle["state"] == [past] and {"name": "s", "low": 1, "high": 64} in bundle["dims"]
     for [target] in (model["targets"], bundle["targets"]):
-        assert target["kernels"] == target["built"] == target["verified"] > 0 == target["tuned"]
+        assert target["kernels"] == target["verified"] > 0 == target["tuned"]
     text = cli("inspect", "m.farm").out
     assert "past  float32[b, p, 32]  grows" in text and "s  1 to 64" in text
 
@@ -45,7 +45,7 @@ def test_code_that_could_not_be_run_is_unverified(cli):
 
 def test_a_bundle_of_release_0_1_does_not_say_what_was_verified(cli):
     summary = cli("inspect", path_of("arm-dynamic"), "--json").json
-    assert summary["format"] == 1 and [(x["name"], x["verified"]) for x in summary["targets"]] == [
+    assert summary["version"] == 1 and [(x["name"], x["verified"]) for x in summary["targets"]] == [
         ("aarch64", None)
     ]
     assert "only Python runs" in cli("inspect", path_of("arm-dynamic")).out

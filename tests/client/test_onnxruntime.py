@@ -66,6 +66,27 @@ def test_a_list_takes_the_dtype_of_its_input_and_a_scalar_may_be_in_an_array():
     assert ours.run(["j"], feed) == [-4] and type(feed["x"]) is list
 
 
+def test_idioms_of_well_known_packages(tmp_path):
+    onnx.save(MODEL, path := str(tmp_path / "m.onnx"))
+    ours, theirs = ort.InferenceSession(path), real.InferenceSession(path)
+    for name in ("_model_path", "_model_bytes", "_providers", "_provider_options"):
+        assert getattr(ours, name) == getattr(theirs, name)
+    ours.get_inputs()[0].shape[0] = 1
+    assert described(ours) == described(theirs)
+    assert_same(ours.run(None, FEED | {"absent": None}), theirs.run(None, FEED | {"absent": None}))
+    assert ort.capi.onnxruntime_pybind11_state.EPFail is Fail
+
+
+def test_bytes_may_have_their_weights_in_a_folder(tmp_path):
+    proto = model("(float[3] x) => (float[] y) { y = Add(x, w) }")
+    proto.graph.initializer.append(onnx.numpy_helper.from_array(weights := np.float32([1, 2, 3]), "w"))
+    onnx.save(proto, tmp_path / "m.onnx", save_as_external_data=True, size_threshold=0)
+    options = ort.SessionOptions()
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(tmp_path))
+    session = ort.InferenceSession((tmp_path / "m.onnx").read_bytes(), options)
+    assert_same(session.run(None, {"x": weights}), [weights * 2])
+
+
 def test_a_free_dimension_is_fixed():
     def options(module):
         made = module.SessionOptions()
@@ -88,6 +109,8 @@ def test_inputs_that_give_an_axis_or_have_no_declared_rank_are_compiled_in():
         assert_same(ours.run(None, feed), theirs.run(None, feed))
     with pytest.raises(InvalidArgument, match='missing input "axes"'):
         ours.run(None, {"x": feed["x"]})
+    with pytest.raises(farm.FarmError):
+        ours.run(None, feed | {"axes": np.float32([0])})
 
 
 def test_every_setting_of_onnx_runtime_is_there_with_its_default():
@@ -169,7 +192,7 @@ def test_an_unedited_program_gets_it_and_a_refused_model_is_handed_over_only_on_
         f"""
         import numpy as np, sys
         from onnxruntime import ExecutionMode, InferenceSession, SessionOptions
-        from onnxruntime.capi.onnxruntime_pybind11_state import Fail
+        from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, NotImplemented
         options = SessionOptions()
         options.execution_mode, options.intra_op_num_threads = ExecutionMode.ORT_PARALLEL, 1
         print(InferenceSession({MODEL.SerializeToString()}).run(["j"], dict(x=[[[1, 2, 3]]], k=[4]))[0])
@@ -179,7 +202,10 @@ def test_an_unedited_program_gets_it_and_a_refused_model_is_handed_over_only_on_
             sys.exit(5)
         print(session.get_outputs()[0].type, *session.run(None, dict(x=[1, 2]))[0])
         import onnxruntime
-        print(onnxruntime.__name__)
+        try:
+            session.run(None, dict(x=[1, 2, 3]))
+        except InvalidArgument:
+            print(onnxruntime.__name__)
         """,
         *flags,
     )

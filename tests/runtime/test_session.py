@@ -16,6 +16,7 @@ from onnx import helper
 import farm
 from farm.errors import UsageError
 from farm.formats import Options, read
+from farm.runtime.bytecode import Register
 from farm.runtime.session import Session
 from tests.formats.evaluation import run_onnx_runtime
 from tests.formats.single_ops import floats, given, integers, model_of, scales
@@ -439,6 +440,33 @@ def test_a_second_thread_is_refused():
     np.testing.assert_allclose(first.result()["y"], oracle.run(feed), 0, 1e-5)
 
 
+def test_a_signal_that_comes_while_the_kernels_run_leaves_the_session_as_it_was():
+    session, oracle = started("grouped", 3)
+    feed, advance = oracle.feed(2), session._machine._advance
+
+    def advance_and_be_interrupted():
+        """As Python handles a signal once the native code has returned."""
+        status = advance()
+        if not status and not session._machine.registers[Register.REQUEST]:
+            session._machine._advance = advance
+            raise KeyboardInterrupt
+        return status
+
+    session._machine._advance = advance_and_be_interrupted
+    with pytest.raises(KeyboardInterrupt):
+        session.run(feed)
+    assert session.length == 3
+    oracle.check(session, 2, 1)
+
+
+def test_a_session_keeps_no_working_memory_even_after_a_failure():
+    session, oracle = started("means", 3)
+    with pytest.raises(farm.FarmError, match="out of range"):
+        session.run({"ids": ones(1, 500) * WORDS, "mask": ones(1, 503)})
+    assert session._machine.held == 0
+    oracle.check(session, 500)
+
+
 def interrupted(step, at):
     """Call `step`, with a KeyboardInterrupt at its `at`th call or return. True if it came to that."""
     events = count()
@@ -476,4 +504,4 @@ def test_an_interrupted_step_is_taken_whole_or_not_at_all_or_asks_for_a_reset(na
             outcomes.add("usable")
         except farm.FarmError as error:
             outcomes.add(error.hint)
-    assert outcomes - ({"reset the session"} if name in FIXED else set()) == {"usable"}
+    assert outcomes == ({"usable", "reset the session"} if name in FIXED else {"usable"})

@@ -1,7 +1,7 @@
 """Translates a plan into bytecode. That is done when a bundle is written, so loading one needs none of this.
 
 A run checks the inputs' sizes, asks where the outputs go, makes room for any state, and follows the plan's
-routine. It then hands over the outputs whose shapes depend on data, and commits the state.
+routine. It then hands over the outputs whose shapes depend on data. A session then commits the step.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ def assemble_routine(routine: Routine, abi: int, *, outputs: int, weights: int) 
     body = RoutineCode(code, routine, {}, inputs=0, outputs=outputs, weights=weights)
     body.emit()
     code.request(Request.DONE)
-    return code.finish(Entries(0, 0, 0, 0, 0), body.layout(0), False, (), ())
+    return code.finish(Entries(0, 0, 0, 0, 0, 0), body.layout(0), False, (), ())
 
 
 class _Assembly:
@@ -59,6 +59,7 @@ class _Assembly:
         code, tensors, routine, starts = self._code, self._tensors, self._routine, {}
         shapes = {x.name: sizes[1:] for x, sizes in zip(tensors.inputs, self._inputs, strict=True)}
         for name, emit in (
+            ("commit", self._state.commit),
             ("explain", partial(explain, code, self._signature.reasons or (), shapes)),
             ("truncate", self._state.truncate),
             ("copy", self._state.copy),
@@ -121,7 +122,7 @@ class _Assembly:
                 fill(code, routine.outputs[output.position], source, output, shape)
             if output.name in tensors.ranks:
                 code.set(rank, code.dim(tensors.ranks[output.name]))
-        self._state.commit(self._find_cell)
+        self._state.finish(self._find_cell)
         routine.memory.end_run()
         code.request(Request.DONE)
 

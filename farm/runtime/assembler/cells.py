@@ -69,7 +69,7 @@ class WorkingMemory:
         self._code.emit(Opcode.MAXIMUM, self._needs[cell], self._needs[cell], size)
 
     def end_run(self) -> None:
-        """Free all of it if the latest runs needed little of much."""
+        """Free all of it if it is large, and the latest runs needed only a small part."""
         code = self._code
         held, needed = sum(cell.size for cell in self._needs), sum(self._needs.values())
         earlier = code.copy(self._small_runs)

@@ -1,6 +1,6 @@
 """Bytecode for a session's state, which lives in the session's own registers.
 
-A step changes nothing that the next would notice until `commit`, which no request interrupts. The exception
+A step changes nothing that the next would notice until `commit`, which cannot fail or pause. The exception
 is state of a fixed size that kernels overwrite: the session is marked as spoilt while they run.
 """
 
@@ -86,7 +86,7 @@ class StateCode:
         if None in self._tensors.growing_axes:
             self._code.ordered(self._is_spoilt, 0)
             problem = "a step that failed or was interrupted may have overwritten the state"
-            self._code.blame(Cause.STATE, "", [problem], hint="reset the session")
+            self._code.blame(Cause.SPOILT, "", [problem], hint="reset the session")
 
     def check(self) -> None:
         """Once the inputs have given the symbols their values: check the state, and choose its capacity."""
@@ -182,8 +182,9 @@ class StateCode:
         code.set_all([self._capacity, *(x.address for x in self._held)], [capacity, *addresses])
         return block, total
 
-    def commit(self, find_cell: FindCell) -> None:
-        code, following = self._code, self._following
+    def finish(self, find_cell: FindCell) -> None:
+        """Collect and check the replaced state's next values."""
+        code = self._code
         for x in self._replaced:
             if is_late(x.output):
                 assert x.output.buffer
@@ -192,11 +193,14 @@ class StateCode:
         found: set[Symbol] = set()
         for x in self._replaced:
             self._check_next_value(x, found)
+
+    def commit(self) -> None:
+        code = self._code
         for x in self._replaced:
             x.current.swap(x.spare)
             code.set_all(x.shape, x.following)
         for symbol, known in self.known.items():
-            code.set(known.value, following[symbol])
+            code.set(known.value, self._following[symbol])
         code.set_all([self._has_started, self._is_spoilt], [1, 0])
 
     def _check_next_value(self, x: _Replaced, found: set[Symbol]) -> None:

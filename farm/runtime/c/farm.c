@@ -52,8 +52,8 @@ enum {
     R_COUNTER, R_REQUEST, R_A, R_B, R_C, FIXED_REGISTERS
 };
 enum { ASK_DONE, ASK_OUTPUT, ASK_SEED, ASK_ALLOCATE, ASK_ALLOCATE_STATE, ASK_FREE, ASK_COPY };
-enum { CAUSE_INPUT, CAUSE_DATA, CAUSE_STATE, CAUSES };
-enum { AT_RUN, AT_EXPLAIN, AT_TRUNCATE, AT_COPY, AT_MAIN, ENTRIES };
+enum { CAUSE_INPUT, CAUSE_DATA, CAUSE_STATE, CAUSE_SPOILT, CAUSES };
+enum { AT_RUN, AT_COMMIT, AT_EXPLAIN, AT_TRUNCATE, AT_COPY, AT_MAIN, ENTRIES };
 enum { OF_WORKING, OF_WEIGHTS, OF_KERNELS, OF_ARGUMENTS, OF_LENGTH, LAYOUT };
 enum { RUNNER_RUN, RUNNER_PARALLEL, RUNNER_WORKER, RUNNER_ENTRIES };
 enum { STOP_PAUSED = -1, STOP_OVERFLOW = -3, STOP_UNMET = -4, STOP_UNKNOWN_OPCODE = -5 };
@@ -577,7 +577,7 @@ static bool check_container(bytes file, farm_error *error) {
     if (version == 1)
         return fail(error, FARM_UNSUPPORTED,
                     "it is a bundle of release 0.1, which only Python can run"
-                    "\n  hint: build it again with farm submit");
+                    "\n  hint: build it again with farm submit, or convert it with farm.load(OLD).save(NEW)");
     if (!reaches(file, number_at(file.at + PREFIX_FILE_SIZE, 8), error)) return false;
     return checksum_of(file) == number_at(file.at + PREFIX_CHECKSUM, 8) ||
            fail(error, FARM_BAD_BUNDLE, "the bundle is damaged: it does not match its checksum" REMAKE);
@@ -675,12 +675,12 @@ struct farm_program {
     port *inputs, *outputs;
     reader faults;
     bool has_state;
-    int64_t runs; /* atomic */
+    int64_t runs;      /* atomic */
+    uint64_t modified; /* atomic: the file's time of modification */
 
     pthread_mutex_t lock; /* of what follows */
     const pool *threads;
     machine *idle;
-    struct stat status;
 };
 
 struct farm_session {
@@ -910,21 +910,27 @@ static bool read_directory(farm_program *program, farm_error *error) {
 
 /* ---------------------------------------------------------------------------------------------- loading */
 
+static uint64_t modified_at(const struct stat *status) {
+    return (uint64_t)status->st_mtim.tv_sec * 1000000000 + (uint64_t)status->st_mtim.tv_nsec;
+}
+
 static bool map_file(farm_program *program, const char *path, farm_error *error) {
     static const char CANNOT[] = "cannot read the bundle";
+    struct stat status;
     if (!(program->path = (const char *)copy_into(&program->blocks, bytes_at(path, strlen(path)), error)))
         return false;
     program->descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-    if (program->descriptor < 0 || fstat(program->descriptor, &program->status))
+    if (program->descriptor < 0 || fstat(program->descriptor, &status))
         return fail_in_system(error, FARM_UNREADABLE, CANNOT);
-    if (!S_ISREG(program->status.st_mode)) {
-        errno = S_ISDIR(program->status.st_mode) ? EISDIR : EINVAL;
+    if (!S_ISREG(status.st_mode)) {
+        errno = S_ISDIR(status.st_mode) ? EISDIR : EINVAL;
         return fail_in_system(error, FARM_UNREADABLE, CANNOT);
     }
-    size_t size = (size_t)program->status.st_size;
+    size_t size = (size_t)status.st_size;
     void *pages = size ? mmap(NULL, size, PROT_READ, MAP_SHARED | MAP_POPULATE, program->descriptor, 0) : NULL;
     if (pages == MAP_FAILED) return fail_in_system(error, FARM_UNREADABLE, CANNOT);
     program->file = bytes_at(pages, size);
+    program->modified = modified_at(&status);
     return true;
 }
 
@@ -1010,14 +1016,16 @@ static machine *new_machine(const farm_program *program, const int64_t *register
     return made;
 }
 
-/* A mapped file shows whatever is written over it. The caller holds the program's lock. */
+/* A mapped file shows whatever is written over it. */
 static bool is_unchanged(farm_program *program, farm_error *error) {
-    struct stat now, *then = &program->status;
+    struct stat now;
     if (program->descriptor < 0 || fstat(program->descriptor, &now)) return true;
-    bool is_touched = now.st_mtim.tv_sec != then->st_mtim.tv_sec || now.st_mtim.tv_nsec != then->st_mtim.tv_nsec;
-    if (now.st_size == then->st_size && (!is_touched || checksum_of(program->file) == program->checksum)) {
-        *then = now;
-        return true;
+    if ((size_t)now.st_size == program->file.size) {
+        if (modified_at(&now) == __atomic_load_n(&program->modified, __ATOMIC_RELAXED)) return true;
+        if (checksum_of(program->file) == program->checksum) {
+            __atomic_store_n(&program->modified, modified_at(&now), __ATOMIC_RELAXED);
+            return true;
+        }
     }
     say_name(error, program->path);
     return fail(error, FARM_BAD_BUNDLE,
@@ -1056,7 +1064,7 @@ CALLS_GENERATED_CODE static int advance(const call *it) {
 }
 
 static bool fail_in_code(const call *it, int status) {
-    static const farm_status STATUSES[CAUSES] = {FARM_BAD_INPUT, FARM_RUN_FAILED, FARM_BAD_STATE};
+    static const farm_status STATUSES[CAUSES] = {FARM_BAD_INPUT, FARM_RUN_FAILED, FARM_BAD_STATE, FARM_NEEDS_RESET};
     farm_error *error = it->error;
     if (status == STOP_OVERFLOW)
         return fail(error, FARM_BAD_INPUT, "at these sizes, a tensor is too large to address");
@@ -1095,18 +1103,20 @@ static bool place_output(const call *it, size_t n) {
     farm_output *output = &it->outputs[n];
     uint64_t size = tensor_bytes(which->declared.dtype, which->declared.rank, shape);
     bool is_ours = !output->data || (output->allocated && ((block *)output->allocated)->at == output->data);
-    if ((output->data && size <= output->capacity) || (is_ours && enlarge(output, size))) {
-        output->size = size;
-        it->registers[which->address] = ADDRESS(output->data);
-        return true;
-    }
+    bool fits = (output->data && size <= output->capacity) || (is_ours && enlarge(output, size));
+    output->dtype = which->declared.dtype;
+    output->rank = which->declared.rank;
+    memcpy(output->shape, shape, (size_t)output->rank * sizeof *shape);
+    output->size = size;
+    it->registers[which->address] = ADDRESS(output->data);
+    if (fits) return true;
     say_place(it->error, "output", &which->declared);
     say(it->error, "its shape would be ");
     say_shape(it->error, which->declared.rank, shape, NULL);
     say(it->error, ": ");
     if (is_ours) return fail_to_allocate(it->error, size);
     say(it->error, "that takes %" PRIu64 " bytes, but its capacity is %zu", size, output->capacity);
-    return fail(it->error, FARM_BAD_ARGUMENT, "");
+    return fail(it->error, FARM_NO_ROOM, "");
 }
 
 static bool draw_seed(const call *it) {
@@ -1205,7 +1215,7 @@ static bool check_arguments(const farm_program *program, const farm_input *input
                             const farm_output *outputs, size_t output_count, farm_error *error) {
     if ((input_count && !inputs) || (output_count && !outputs)) return fail_on_null(error);
     if (input_count != program->input_count || output_count != program->output_count) {
-        say(error, "the program has %zu inputs and %zu outputs, but got %zu and %zu", program->input_count,
+        say(error, "the counts of inputs and outputs must be %zu and %zu, not %zu and %zu", program->input_count,
             program->output_count, input_count, output_count);
         return fail(error, FARM_BAD_ARGUMENT, "");
     }
@@ -1232,9 +1242,11 @@ static void take_working_memory(const farm_program *program, machine *taker, con
 /* `session` has the state, if there is any. It borrows the working memory of an idle machine. */
 static bool run(farm_program *program, machine *session, const farm_input *inputs, size_t input_count,
                 farm_output *outputs, size_t output_count, farm_error *error) {
-    if (!check_arguments(program, inputs, input_count, outputs, output_count, error)) return false;
+    if (!check_arguments(program, inputs, input_count, outputs, output_count, error) ||
+        !is_unchanged(program, error))
+        return false;
     pthread_mutex_lock(&program->lock);
-    bool is_ready = is_unchanged(program, error) && has_threads(program, error);
+    bool is_ready = has_threads(program, error);
     machine *idle = is_ready ? program->idle : NULL;
     if (idle) program->idle = idle->next;
     pthread_mutex_unlock(&program->lock);
@@ -1250,12 +1262,11 @@ static bool run(farm_program *program, machine *session, const farm_input *input
         for (int axis = 0; axis < inputs[n].rank; axis++)
             registers[program->inputs[n].sizes + 1 + (size_t)axis] = inputs[n].shape[axis];
     }
-    bool is_done = execute(&it, AT_RUN);
+    bool is_done = execute(&it, AT_RUN) && (!session || execute(&it, AT_COMMIT));
     for (size_t n = 0; n < output_count && is_done; n++) {
         /* If the rank varies, the shape is padded with leading 1s. */
         const port *which = &program->outputs[n];
         size_t rank = (size_t)registers[which->sizes], padding = (size_t)which->declared.rank - rank;
-        outputs[n].dtype = which->declared.dtype;
         outputs[n].rank = (int)rank;
         memcpy(outputs[n].shape, registers + which->sizes + 1 + padding, rank * sizeof(int64_t));
     }
@@ -1312,12 +1323,11 @@ void farm_session_free(farm_session *session) {
     free(session);
 }
 
-/* Each use of a session that succeeds in this ends with `leave`. */
+/* Takes the session for this thread. If that succeeds, `leave` must follow. */
 static bool enter(farm_session *session, farm_error *error) {
     if (!session) return fail_on_null(error);
     return !__atomic_test_and_set(&session->is_in_use, __ATOMIC_ACQUIRE) ||
-           fail(error, FARM_BAD_STATE,
-                "another thread is using this session\n  hint: give each thread its own, or a copy");
+           fail(error, FARM_BUSY, "another thread is using this session\n  hint: give each thread its own, or a copy");
 }
 
 static farm_status leave(farm_session *session, const farm_error *error) {

@@ -1,7 +1,8 @@
 /* Kernel Farm's runtime for C and C++: loads a bundle, and runs it on this machine's CPU.
  *
- *     cc -O2 -I DIR main.c DIR/farm.c -lm -pthread      where DIR is what farm.get_include() gives
+ *     cc -O2 -I DIR main.c DIR/farm.c -lm -pthread
  *
+ * DIR is what get_include() gives, in the Python package farm or farm_runtime.
  * A function that can fail returns a farm_status, and describes the failure in `error` unless that is NULL.
  * None prints or aborts. A bundle holds machine code, so load only those that you trust.
  */
@@ -21,14 +22,17 @@ extern "C" {
 
 typedef enum farm_status {
     FARM_OK = 0,
-    FARM_BAD_ARGUMENT = 1, /* a null pointer, a wrong count or option, or an output with no room */
+    FARM_BAD_ARGUMENT = 1, /* a null pointer, a wrong count or option, or a misplaced output */
     FARM_UNREADABLE = 2,   /* the system cannot open or map the file */
     FARM_BAD_BUNDLE = 3,   /* truncated, damaged, overwritten, or not a bundle */
     FARM_UNSUPPORTED = 4,  /* too new, too old, or for another machine */
     FARM_BAD_INPUT = 5,    /* an input's dtype, shape or size */
     FARM_RUN_FAILED = 6,   /* an input's values, such as an index that is out of range */
-    FARM_BAD_STATE = 7,    /* the session cannot do that, or another thread is using it */
-    FARM_NO_MEMORY = 8
+    FARM_NO_ROOM = 7,      /* an output's `capacity` is less than the `size` that it now shows */
+    FARM_NO_MEMORY = 8,
+    FARM_BAD_STATE = 9,    /* the state does not allow that, as when the context is full */
+    FARM_NEEDS_RESET = 10, /* a step that failed may have overwritten the session's state */
+    FARM_BUSY = 11         /* another thread is using the session */
 } farm_status;
 
 typedef struct farm_error {
@@ -61,15 +65,15 @@ size_t farm_dtype_size(farm_dtype dtype);
 
 typedef struct farm_program farm_program;
 
-/* Zeros, or a null pointer, give the defaults. */
+/* Zeros, or a null pointer, give the defaults. Start from zeros, as a later release may add fields. */
 typedef struct farm_options {
     int threads;   /* 0 for FARM_THREADS, or else the CPUs that the process may use */
     bool has_seed; /* with a seed, the random ops give the same sequence of runs each time */
     uint64_t seed;
 } farm_options;
 
-/* Checks the bundle, and picks the best of its targets that this CPU runs. The weights are mapped from the
- * file: to replace one that is in use, rename a new file over it. */
+/* Checks the bundle, and picks the best of its targets that this CPU runs. The weights of a large bundle
+ * without state are mapped from the file: to replace one that is in use, rename a new file over it. */
 farm_status farm_load(const char *path, const farm_options *options, farm_program **program,
                       farm_error *error);
 
@@ -96,7 +100,7 @@ size_t farm_output_count(const farm_program *program);
 const farm_port *farm_input_port(const farm_program *program, size_t index);
 const farm_port *farm_output_port(const farm_program *program, size_t index);
 
-/* The name of the target that was picked, such as "x86-64-v3". */
+/* The name of the target that was picked, such as "x86-64-v3", even if its variant runs. */
 const char *farm_target(const farm_program *program);
 
 /* Whether it runs only in a session. */

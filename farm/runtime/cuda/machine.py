@@ -58,7 +58,7 @@ class GpuMachine(Machine):
         self.workspace: GpuWorkspace | None = None
 
     def take_working_memory(self, other: Self) -> None:
-        self.workspace = other.workspace
+        self.workspace, other.workspace = other.workspace, None
 
     def _serve(self, request: int) -> None:
         if request == Request.RUN_PLAN:
@@ -71,9 +71,10 @@ class GpuMachine(Machine):
 
     def _run_plan(self) -> None:
         executable = self._executable
-        if not (workspace := self.workspace):
+        workspace, self.workspace = self.workspace, None  # one that fails cannot be used again
+        if not workspace:
             with device().current():
-                self.workspace = workspace = GpuWorkspace(executable)
+                workspace = GpuWorkspace(executable)
         first, symbols = self.bytecode.layout.arguments, len(executable.symbols)
         count = symbols + len(executable.inputs) + len(executable.outputs)
         try:
@@ -81,6 +82,7 @@ class GpuMachine(Machine):
         except FarmError as error:
             error.details += self._details(self._fault()) if error.place and not error.hint else ()
             raise
+        self.workspace = workspace
         self.registers[first : first + symbols] = array("q", workspace.sizes())
 
     def _zeros(self, size: int) -> tuple[int, object]:
