@@ -16,7 +16,8 @@ static bool read_input(const char *path, const farm_port *port, farm_input *inpu
     size_t expected = farm_dtype_size(port->dtype);
     for (int axis = 0; axis < port->rank; axis++) {
         if (port->shape[axis] == FARM_DYNAMIC) {
-            fprintf(stderr, "error: input \"%s\": %s has no fixed size\n  hint: build the bundle with --dim\n",
+            fprintf(stderr,
+                    "error: input \"%s\": %s has no fixed size\n  hint: build the bundle with --dim\n",
                     port->name, port->dims[axis]);
             return false;
         }
@@ -33,8 +34,9 @@ static bool read_input(const char *path, const farm_port *port, farm_input *inpu
     if (!is_read)
         perror(path);
     else if (input->size != expected)
-        fprintf(stderr, "error: %s: input \"%s\" takes %zu bytes of %s, but the file has %s\n", path, port->name,
-                expected, farm_dtype_name(port->dtype), input->size < expected ? "fewer" : "more");
+        fprintf(stderr, "error: %s: input \"%s\" takes %zu bytes of %s, but the file has %s\n", path,
+                port->name, expected, farm_dtype_name(port->dtype),
+                input->size < expected ? "fewer" : "more");
     if (file) fclose(file);
     return is_read && input->size == expected;
 }

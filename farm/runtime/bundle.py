@@ -208,7 +208,7 @@ def _decode(file: Array) -> Bundle:
     abi.CONVENTION.reader(convention)
     try:
         return read(file)
-    except msgspec.DecodeError:
+    except (msgspec.DecodeError, TypeError, ValueError):  # the last two are for a weight out of bounds
         raise container.damaged("its directory is malformed") from None
 
 

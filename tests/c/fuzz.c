@@ -1,4 +1,5 @@
-/* libFuzzer's entry: loads any bytes as a bundle, with their checksum made valid. It runs none of their code. */
+/* libFuzzer's entry: loads any bytes as a bundle, with their checksum made valid. It runs none of their code.
+ */
 #include "farm.c"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
@@ -30,7 +31,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     if (farm_session_new(program, &session, NULL)) abort();
     int64_t *registers = session->state->registers;
     for (size_t n = 0; n < program->input_count + program->output_count; n++) {
-        const port *each = n < program->input_count ? program->inputs + n : program->outputs + (n - program->input_count);
+        const port *each =
+            n < program->input_count ? program->inputs + n : program->outputs + (n - program->input_count);
         letters += read_port(&each->declared) + strlen(farm_target(program));
         registers[each->address] = registers[each->sizes + (size_t)each->declared.rank] = 0;
     }

@@ -47,13 +47,15 @@ static bool answer(farm_status status) {
     return !status;
 }
 
-static void send_ports(const farm_program *program, const farm_port *(*port_at)(const farm_program *, size_t)) {
+static void send_ports(const farm_program *program,
+                       const farm_port *(*port_at)(const farm_program *, size_t)) {
     const farm_port *port;
     for (size_t n = 0; (port = port_at(program, n)); n++) {
         send_number(port->rank);
         send_text(port->name);
         send_text(farm_dtype_name(port->dtype));
-        for (int axis = 0; axis < port->rank; axis++) send_number(port->shape[axis]), send_text(port->dims[axis]);
+        for (int axis = 0; axis < port->rank; axis++)
+            send_number(port->shape[axis]), send_text(port->dims[axis]);
     }
     send_number(-1);
 }
@@ -89,7 +91,8 @@ static void *repeat(void *argument) {
     for (int round = 0; round < 20; round++) {
         if (farm_run(it->program, it->inputs, it->input_count, outputs, it->output_count, NULL)) abort();
         for (size_t n = 0; n < it->output_count; n++)
-            if (outputs[n].size != kept[n].size || memcmp(outputs[n].data, kept[n].data, kept[n].size)) abort();
+            if (outputs[n].size != kept[n].size || memcmp(outputs[n].data, kept[n].data, kept[n].size))
+                abort();
     }
     farm_release(outputs, it->output_count);
     free(outputs);
@@ -115,8 +118,9 @@ static void run(bool is_step) {
     if (own) farm_release(kept, 1), kept->data = own, kept->capacity = (size_t)capacity;
     if (capacity == -2) kept->data = (void *)(uintptr_t)inputs->data, kept->capacity = inputs->size;
 
-    if (answer(is_step ? farm_session_run(sessions[handle], inputs, it.input_count, kept, it.output_count, &error)
-                       : farm_run(it.program, inputs, it.input_count, kept, it.output_count, &error))) {
+    if (answer(is_step
+                   ? farm_session_run(sessions[handle], inputs, it.input_count, kept, it.output_count, &error)
+                   : farm_run(it.program, inputs, it.input_count, kept, it.output_count, &error))) {
         pthread_t threads[16];
         for (int n = 0; n < callers; n++) pthread_create(&threads[n], NULL, repeat, &it);
         for (int n = 0; n < callers; n++) pthread_join(threads[n], NULL);

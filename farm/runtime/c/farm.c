@@ -48,8 +48,21 @@ static const uint64_t MAX_BYTES = (uint64_t)1 << 46;
 
 /* The numbers of farm/runtime/bytecode.py and farm/runtime/abi.py. */
 enum {
-    R_PARALLEL, R_THREADS, R_SCRATCH, R_SCRATCH_SIZE, R_SCRATCH_NEEDED, R_MATH, R_POOL, R_CODE, R_REGISTERS,
-    R_COUNTER, R_REQUEST, R_A, R_B, R_C, FIXED_REGISTERS
+    R_PARALLEL,
+    R_THREADS,
+    R_SCRATCH,
+    R_SCRATCH_SIZE,
+    R_SCRATCH_NEEDED,
+    R_MATH,
+    R_POOL,
+    R_CODE,
+    R_REGISTERS,
+    R_COUNTER,
+    R_REQUEST,
+    R_A,
+    R_B,
+    R_C,
+    FIXED_REGISTERS
 };
 enum { ASK_DONE, ASK_OUTPUT, ASK_SEED, ASK_ALLOCATE, ASK_ALLOCATE_STATE, ASK_FREE, ASK_COPY };
 enum { CAUSE_INPUT, CAUSE_DATA, CAUSE_STATE, CAUSE_SPOILT, CAUSES };
@@ -272,8 +285,13 @@ static const char *const FEATURES[] = {
     "AVX512F", "AVX512BW", "AVX512CD", "AVX512DQ", "AVX512VL", "AVXVNNI", "AVX512VNNI", "ASIMD", "ASIMDDP",
 };
 enum {
-    X86_V2 = (1 << 5) - 1, X86_V3 = (1 << 9) - 1, X86_V4 = (1 << 14) - 1,
-    AVX_VNNI = 1 << 14, AVX512_VNNI = 1 << 15, ARM_SIMD = 1 << 16, ARM_DOT = 1 << 17
+    X86_V2 = (1 << 5) - 1,
+    X86_V3 = (1 << 9) - 1,
+    X86_V4 = (1 << 14) - 1,
+    AVX_VNNI = 1 << 14,
+    AVX512_VNNI = 1 << 15,
+    ARM_SIMD = 1 << 16,
+    ARM_DOT = 1 << 17
 };
 
 typedef struct target {
@@ -300,10 +318,22 @@ static unsigned cpu_features(void) {
     static const struct {
         unsigned char word, bit, saved;
     } PLACES[] = {
-        {0, 0, 0},             {0, 9, 0},             {0, 19, 0},            {0, 20, 0},
-        {0, 23, 0},            {0, 28, SAVES_AVX},    {1, 5, SAVES_AVX},     {0, 12, SAVES_AVX},
-        {0, 29, SAVES_AVX},    {1, 16, SAVES_AVX512}, {1, 30, SAVES_AVX512}, {1, 28, SAVES_AVX512},
-        {1, 17, SAVES_AVX512}, {1, 31, SAVES_AVX512}, {3, 4, SAVES_AVX},     {2, 11, SAVES_AVX512},
+        {0, 0, 0},
+        {0, 9, 0},
+        {0, 19, 0},
+        {0, 20, 0},
+        {0, 23, 0},
+        {0, 28, SAVES_AVX},
+        {1, 5, SAVES_AVX},
+        {0, 12, SAVES_AVX},
+        {0, 29, SAVES_AVX},
+        {1, 16, SAVES_AVX512},
+        {1, 30, SAVES_AVX512},
+        {1, 28, SAVES_AVX512},
+        {1, 17, SAVES_AVX512},
+        {1, 31, SAVES_AVX512},
+        {3, 4, SAVES_AVX},
+        {2, 11, SAVES_AVX512},
     };
     unsigned words[4] = {0, 0, 0, 0}, subleaves = 0, saved = 0, unused, found = 0;
     __get_cpuid(1, &unused, &unused, &words[0], &unused);
@@ -368,7 +398,8 @@ static int read_numbers(const char *mount, const char *group, const char *name, 
     char path[PATH_MAX + 64];
     int count = 0;
     FILE *file = NULL;
-    if (snprintf(path, sizeof path, "%s%s/%s", mount, group, name) < (int)sizeof path) file = fopen(path, "re");
+    if (snprintf(path, sizeof path, "%s%s/%s", mount, group, name) < (int)sizeof path)
+        file = fopen(path, "re");
     if (file) {
         count = fscanf(file, "%18lld %18lld", &numbers[0], &numbers[1]);
         fclose(file);
@@ -417,7 +448,8 @@ static int thread_count(int requested, farm_error *error) {
                                                                                  : CPU_COUNT(&allowed));
     }
     if (1 <= count && count <= MAX_THREADS) return (int)count;
-    say(error, "%s must be a whole number from 1 to %d, not ", text ? "FARM_THREADS" : "threads", MAX_THREADS);
+    say(error, "%s must be a whole number from 1 to %d, not ", text ? "FARM_THREADS" : "threads",
+        MAX_THREADS);
     if (text)
         say_name(error, text);
     else
@@ -465,7 +497,8 @@ static const pool *pool_for(const runner *code, int threads, farm_error *error) 
     block *blocks = NULL;
     pool *found = pools;
     while (found && !(found->process == getpid() && found->head[0] == threads &&
-                      found->code.size == code->image.size && !memcmp(found->code.at, code->image.at, code->image.size)))
+                      found->code.size == code->image.size &&
+                      !memcmp(found->code.at, code->image.at, code->image.size)))
         found = found->next;
     if (found) return found;
     size_t size = POOL_LINE * (POOL_LINES + (size_t)threads + 1);
@@ -491,7 +524,7 @@ static const uint64_t PRIMES[] = {0x9E3779B185EBCA87u, 0xC2B2AE3D27D4EB4Fu, 0x16
 
 /* Macros, so that even a build without optimisation checks a large bundle quickly. */
 #define ROTATED(word, bits) ((word) << (bits) | (word) >> (64 - (bits)))
-#define ABSORB(lane, word) ((lane) += (word)*PRIMES[1], (lane) = ROTATED(lane, 31) * PRIMES[0])
+#define ABSORB(lane, word) ((lane) += (word) * PRIMES[1], (lane) = ROTATED(lane, 31) * PRIMES[0])
 
 /* Little-endian, as both architectures are. */
 static uint64_t number_at(const unsigned char *at, size_t size) {
@@ -572,7 +605,8 @@ static bool check_container(bytes file, farm_error *error) {
     if (!reaches(file, PREFIX_SIZE, error)) return false;
     uint64_t version = number_at(file.at + PREFIX_VERSIONS, 4);
     if (!is_known(version, BUNDLE_VERSION, "bundle format", error) ||
-        !is_known(number_at(file.at + PREFIX_VERSIONS + 4, 4), CONVENTION_VERSION, "calling convention", error))
+        !is_known(number_at(file.at + PREFIX_VERSIONS + 4, 4), CONVENTION_VERSION, "calling convention",
+                  error))
         return false;
     if (version == 1)
         return fail(error, FARM_UNSUPPORTED,
@@ -694,8 +728,8 @@ struct farm_session {
 static const struct {
     void (*function)(void);
 } MATH_FUNCTIONS[] = {
-    UNARY(exp),   UNARY(log),   UNARY(tanh),   UNARY(erf),  BINARY(pow), BINARY(fmod), UNARY(expm1),
-    UNARY(log1p), UNARY(sin),   UNARY(cos),    UNARY(tan),  UNARY(asin), UNARY(acos),  UNARY(atan),
+    UNARY(exp),    UNARY(log),  UNARY(tanh), UNARY(erf),   BINARY(pow),  BINARY(fmod), UNARY(expm1),
+    UNARY(log1p),  UNARY(sin),  UNARY(cos),  UNARY(tan),   UNARY(asin),  UNARY(acos),  UNARY(atan),
     BINARY(atan2), UNARY(sinh), UNARY(cosh), UNARY(asinh), UNARY(acosh), UNARY(atanh),
 };
 
@@ -833,7 +867,8 @@ static void take_bytecode(reader *in, farm_program *program, farm_error *error) 
     program->registers[R_CODE] = ADDRESS(instructions);
     program->registers[R_MATH] = ADDRESS(MATH_FUNCTIONS);
     take_record(in, ENTRIES);
-    for (size_t n = 0; n < ENTRIES; n++) program->entries[n] = take_below(in, code.size / (4 * sizeof(int64_t)));
+    for (size_t n = 0; n < ENTRIES; n++)
+        program->entries[n] = take_below(in, code.size / (4 * sizeof(int64_t)));
     take_record(in, LAYOUT);
     for (size_t n = 0; n < LAYOUT; n++) program->layout[n] = take_register(in, program, 0);
     expect(in, program->layout[OF_WORKING] >= FIXED_REGISTERS);
@@ -864,6 +899,29 @@ static bool own_the_file(farm_program *program, farm_error *error) {
     return copy;
 }
 
+/* The runner is only kept. It is mapped with its pool, by the first run. */
+static bool map_target(farm_program *program, image *its_runner, image *kernels, farm_error *error) {
+    runner *kept = &program->runner_code;
+    kept->image = bytes_at(copy_into(&program->blocks, its_runner->code, error), its_runner->code.size);
+    program->kernels = bytes_at(kept->image.at ? map_code(kernels->code, error) : NULL, kernels->code.size);
+    if (!program->kernels.at || take_list(&its_runner->entries) < RUNNER_ENTRIES) return false;
+    for (size_t n = 0; n < RUNNER_ENTRIES; n++)
+        kept->entries[n] = take_below(&its_runner->entries, INT64_MAX);
+    size_t count;
+    int64_t *table = take_table(&kernels->entries, program, OF_KERNELS, &count);
+    for (size_t n = 0; n < count; n++)
+        table[n] = ADDRESS(program->kernels.at + take_below(&kernels->entries, INT64_MAX));
+    return !kernels->entries.is_bad;
+}
+
+static void take_weights(reader *in, farm_program *program, farm_error *error) {
+    bool stays_mapped = program->descriptor >= 0 && !program->has_state && program->file.size >= MAPPED_BYTES;
+    expect(in, stays_mapped || own_the_file(program, error));
+    size_t count;
+    int64_t *table = take_table(in, program, OF_WEIGHTS, &count);
+    for (size_t n = 0; n < count; n++) table[n] = ADDRESS(take_span(in, program->file).at);
+}
+
 static bool read_directory(farm_program *program, farm_error *error) {
     reader whole = {program->file, false}, in = whole;
     take(&whole, number_at(program->file.at + PREFIX_DIRECTORY, 8));
@@ -872,11 +930,12 @@ static bool read_directory(farm_program *program, farm_error *error) {
     in.rest.size = whole.rest.size;
 
     program->checksum = number_at(program->file.at + PREFIX_CHECKSUM, 8);
-    size_t fields = take_list(&in), count;
+    size_t fields = take_list(&in);
     if (take_list(&in)) {
         say(error, "it requires the feature \"");
         say_text(error, take_text(&in));
-        say(error, "\", which this kernel-farm does not know in version %d of the bundle format", BUNDLE_VERSION);
+        say(error, "\", which this kernel-farm does not know in version %d of the bundle format",
+            BUNDLE_VERSION);
         return fail(error, FARM_UNSUPPORTED, UPGRADE);
     }
     expect(&in, fields >= 4);
@@ -885,27 +944,11 @@ static bool read_directory(farm_program *program, farm_error *error) {
     if (!take_targets(&in, program, images, error)) return false;
     take_bytecode(&in, program, error);
 
-    if (!in.is_bad) {
-        program->runner_code.image.size = images[0].code.size;
-        program->runner_code.image.at = (const unsigned char *)copy_into(&program->blocks, images[0].code, error);
-        if (!program->runner_code.image.at || !(program->kernels.at = map_code(images[1].code, error)))
-            return false;
-        program->kernels.size = images[1].code.size;
-        expect(&in, take_list(&images[0].entries) >= RUNNER_ENTRIES);
-        for (size_t n = 0; n < RUNNER_ENTRIES; n++)
-            program->runner_code.entries[n] = take_below(&images[0].entries, INT64_MAX);
-        int64_t *table = take_table(&images[1].entries, program, OF_KERNELS, &count);
-        for (size_t n = 0; n < count; n++)
-            table[n] = ADDRESS(program->kernels.at + take_below(&images[1].entries, INT64_MAX));
-        expect(&in, !images[1].entries.is_bad);
-
-        bool stays_mapped = program->descriptor >= 0 && !program->has_state && program->file.size >= MAPPED_BYTES;
-        if (!stays_mapped && !own_the_file(program, error)) return false;
-        table = take_table(&in, program, OF_WEIGHTS, &count);
-        for (size_t n = 0; n < count; n++) table[n] = ADDRESS(take_span(&in, program->file).at);
-    }
+    if (!in.is_bad) expect(&in, map_target(program, &images[0], &images[1], error));
+    if (!in.is_bad) take_weights(&in, program, error);
     if (error->status) return false;
-    return !in.is_bad || fail(error, FARM_BAD_BUNDLE, "the bundle is damaged: its directory is malformed" REMAKE);
+    return !in.is_bad ||
+           fail(error, FARM_BAD_BUNDLE, "the bundle is damaged: its directory is malformed" REMAKE);
 }
 
 /* ---------------------------------------------------------------------------------------------- loading */
@@ -927,7 +970,8 @@ static bool map_file(farm_program *program, const char *path, farm_error *error)
         return fail_in_system(error, FARM_UNREADABLE, CANNOT);
     }
     size_t size = (size_t)status.st_size;
-    void *pages = size ? mmap(NULL, size, PROT_READ, MAP_SHARED | MAP_POPULATE, program->descriptor, 0) : NULL;
+    void *pages =
+        size ? mmap(NULL, size, PROT_READ, MAP_SHARED | MAP_POPULATE, program->descriptor, 0) : NULL;
     if (pages == MAP_FAILED) return fail_in_system(error, FARM_UNREADABLE, CANNOT);
     program->file = bytes_at(pages, size);
     program->modified = modified_at(&status);
@@ -1064,7 +1108,8 @@ CALLS_GENERATED_CODE static int advance(const call *it) {
 }
 
 static bool fail_in_code(const call *it, int status) {
-    static const farm_status STATUSES[CAUSES] = {FARM_BAD_INPUT, FARM_RUN_FAILED, FARM_BAD_STATE, FARM_NEEDS_RESET};
+    static const farm_status STATUSES[CAUSES] = {FARM_BAD_INPUT, FARM_RUN_FAILED, FARM_BAD_STATE,
+                                                 FARM_NEEDS_RESET};
     farm_error *error = it->error;
     if (status == STOP_OVERFLOW)
         return fail(error, FARM_BAD_INPUT, "at these sizes, a tensor is too large to address");
@@ -1215,8 +1260,8 @@ static bool check_arguments(const farm_program *program, const farm_input *input
                             const farm_output *outputs, size_t output_count, farm_error *error) {
     if ((input_count && !inputs) || (output_count && !outputs)) return fail_on_null(error);
     if (input_count != program->input_count || output_count != program->output_count) {
-        say(error, "the counts of inputs and outputs must be %zu and %zu, not %zu and %zu", program->input_count,
-            program->output_count, input_count, output_count);
+        say(error, "the counts of inputs and outputs must be %zu and %zu, not %zu and %zu",
+            program->input_count, program->output_count, input_count, output_count);
         return fail(error, FARM_BAD_ARGUMENT, "");
     }
     for (size_t n = 0; n < input_count; n++)
@@ -1224,19 +1269,23 @@ static bool check_arguments(const farm_program *program, const farm_input *input
     for (size_t n = 0; n < output_count; n++) {
         const farm_port *declared = &program->outputs[n].declared;
         bool is_apart = true;
-        for (size_t k = 0; k < input_count; k++) is_apart &= !overlaps(&outputs[n], inputs[k].data, inputs[k].size);
-        for (size_t k = 0; k < n; k++) is_apart &= !overlaps(&outputs[n], outputs[k].data, outputs[k].capacity);
+        for (size_t k = 0; k < input_count; k++)
+            is_apart &= !overlaps(&outputs[n], inputs[k].data, inputs[k].size);
+        for (size_t k = 0; k < n; k++)
+            is_apart &= !overlaps(&outputs[n], outputs[k].data, outputs[k].capacity);
         if (!is_apart || (uintptr_t)outputs[n].data % alignment_of(declared->dtype)) {
             say_place(error, "output", declared);
-            return fail(error, FARM_BAD_ARGUMENT,
-                        is_apart ? "its data is not aligned" : "its data overlaps an input or another output");
+            return fail(
+                error, FARM_BAD_ARGUMENT,
+                is_apart ? "its data is not aligned" : "its data overlaps an input or another output");
         }
     }
     return true;
 }
 
 static void take_working_memory(const farm_program *program, machine *taker, const machine *giver) {
-    if (taker != giver) memcpy(taker->registers, giver->registers, program->layout[OF_WORKING] * sizeof(int64_t));
+    if (taker != giver)
+        memcpy(taker->registers, giver->registers, program->layout[OF_WORKING] * sizeof(int64_t));
 }
 
 /* `session` has the state, if there is any. It borrows the working memory of an idle machine. */
@@ -1327,7 +1376,8 @@ void farm_session_free(farm_session *session) {
 static bool enter(farm_session *session, farm_error *error) {
     if (!session) return fail_on_null(error);
     return !__atomic_test_and_set(&session->is_in_use, __ATOMIC_ACQUIRE) ||
-           fail(error, FARM_BUSY, "another thread is using this session\n  hint: give each thread its own, or a copy");
+           fail(error, FARM_BUSY,
+                "another thread is using this session\n  hint: give each thread its own, or a copy");
 }
 
 static farm_status leave(farm_session *session, const farm_error *error) {

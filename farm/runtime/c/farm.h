@@ -146,7 +146,8 @@ typedef struct farm_session farm_session;
 farm_status farm_session_new(farm_program *program, farm_session **session, farm_error *error);
 void farm_session_free(farm_session *session);
 
-/* One step, as farm_run. A step that fails leaves the session as it was, or else the next asks for a reset. */
+/* One step, as farm_run. A step that fails leaves the session as it was, or else the next asks for a reset.
+ */
 farm_status farm_session_run(farm_session *session, const farm_input *inputs, size_t input_count,
                              farm_output *outputs, size_t output_count, farm_error *error);
 
