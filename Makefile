@@ -12,8 +12,9 @@ farm: $(VENV)/.installed-server
 	$(BIN)/python -m scripts.install initdb redis-server
 	$(BIN)/python -m scripts.local_farm $(OPTIONS)
 
+# One worker more than the cores, as many tests spend their time waiting for servers.
 test: test-tools
-	$(BIN)/pytest -q -rfEs -n auto --dist worksteal
+	$(BIN)/pytest -q -rfEs -n $$(($$(nproc) + 1)) --dist worksteal
 
 test-tools: $(VENV)/.installed-dev
 	$(BIN)/python -m scripts.arm_root & \

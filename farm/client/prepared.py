@@ -143,8 +143,8 @@ def _hash(*parts: object) -> str:
 
 
 def _answer(report: Report) -> str:
-    """A digest of all that a bundle takes from a report. A compiler that gives the same bytes keeps it."""
-    artifacts = [(*x.key, x.digest, x.verified) for x in report.listing.artifacts]
+    """A digest of all that a bundle runs from a report. A compiler that gives the same bytes keeps it."""
+    artifacts = [(*x.key, x.digest) for x in report.listing.artifacts]
     return xxh3_128_hexdigest(msgspec.json.encode([[x.plan for x in report.outcomes], artifacts, report.abi]))
 
 

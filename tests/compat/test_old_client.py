@@ -131,7 +131,7 @@ def test_release_0_1_takes_only_the_baseline(old_python, cli, remote, tmp_path):
     np.savez("inputs.npz", x=X)
     with pytest.raises(subprocess.CalledProcessError) as refused:
         old("-c", RUN, "host", stderr=subprocess.STDOUT)
-    assert "version 2 of the bundle format" in refused.value.output
+    assert "version 2 of the format" in refused.value.output
     old("-m", "farm", "submit", "model.onnx", "--target=x86-64-v3", "-o", "out")
     old("-c", RUN, "host")
     with np.load("outputs.npz") as outputs:

@@ -105,8 +105,8 @@ def test_every_form_of_import_is_followed(tmp_path):
 
 
 # Errors, and the code that loads and launches kernels, decide no result. Targets are hashed as data.
-_LAUNCHING = r"runtime/(loader|relocations|libc|memory|assembler|targets|plan|cuda/(device|kernel|memory))"
-IRRELEVANT = re.compile(rf"(__init__|errors|versions|{_LAUNCHING})\.py")
+_LAUNCHING = r"runtime/(loader|relocations|libc|memory|targets|plan|cuda/(device|kernel|memory))"
+IRRELEVANT = re.compile(rf"(__init__|errors|release|versions|{_LAUNCHING})\.py")
 _WORK = """
 import sys
 opened = set()

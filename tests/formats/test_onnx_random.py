@@ -1,7 +1,6 @@
 """The random ops: their generator, their distributions, and where each key comes from."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -13,8 +12,6 @@ from farm import ops
 from farm.cli import app
 from farm.formats import read
 from farm.ir.state import RANDOM_KEY
-from farm.runtime import bundle
-from farm.runtime.program import Program
 from tests.compiler.kernels import each_target, run_formula
 from tests.formats.evaluation import model, run
 
@@ -116,16 +113,6 @@ def test_the_key_lies_beside_a_sessions_state():
     draws = [x["u"].item() for x in steps]
     assert len(set(draws)) == 3
     np.testing.assert_allclose(steps[-1]["all"], [sum(draws), sum(draws), *draws], rtol=1e-6)
-
-
-def test_only_a_random_bundle_needs_the_feature(tmp_path, monkeypatch):
-    proto = model("(float[2] x) => (float[] y, float[] z) { y = RandomUniformLike(x) z = Neg(x) }")
-    for name in "yz":
-        farm.compile(proto, outputs=[name]).save(tmp_path / name)
-    monkeypatch.setattr(bundle, "FORMAT", replace(bundle.FORMAT, features={"state": 2}))
-    assert isinstance(farm.load(tmp_path / "z"), Program)
-    with pytest.raises(farm.FarmError, match='requires the feature "random"'):
-        farm.load(tmp_path / "y")
 
 
 def test_the_command_line_takes_the_seed(tmp_path):

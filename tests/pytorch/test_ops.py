@@ -1,5 +1,7 @@
 """Converters and their gradients against eager. PyTorch's whole OpInfo suite is run apart: see the docs."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.nn import functional as F
@@ -147,3 +149,9 @@ def test_an_index_out_of_range_is_an_error_that_names_its_module():
     for wrong in (4, -1):
         with pytest.raises(Exception, match=r'"0/embedding.*an index is out of range'):
             model(torch.tensor([0, wrong]))
+
+
+def test_max_pooling_points_at_the_first_of_equal_values_and_the_last_of_nans():
+    x = torch.tensor([[[[torch.nan, 1, 3, 3], [torch.nan, 2, 3, 0]]]])
+    pool = partial(F.max_pool2d, kernel_size=2, return_indices=True)
+    torch.testing.assert_close(compiled(lambda x: pool(x))(x), pool(x), equal_nan=True)

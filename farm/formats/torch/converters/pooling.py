@@ -114,10 +114,10 @@ def max_pool(call: Call, x: Node, *settings: Sequence[int]) -> list[Node]:
     is_inside = reduce(
         ops.And, ((y >= 0) & (y < typed(n, y.dtype)) for y, n in zip(coordinates, pool.space, strict=True))
     )
-    found = ops.where(
-        ops.Equal(slid, largest) | ~ops.Equal(slid, slid), ops.where(is_inside, number, nowhere), nowhere
-    )
-    first = ops.ReduceMin(pool.taps, False)(found)
+    # Eager takes the first of equal maxima, but the last of NaNs, so those count down from -1.
+    found = ops.where(ops.Equal(slid, largest) & is_inside, number, nowhere)
+    least = ops.ReduceMin(pool.taps, False)(ops.where(ops.Equal(slid, slid), found, -1 - number))
+    first = ops.where(least < 0, -1 - least, least)
     return [ops.channels_first(ops.reshape(y, first.shape)) for y in (largest, first)]
 
 
