@@ -64,6 +64,10 @@ class Machine:
             self.registers[part] = other.registers[part]
         self._working, other._working = other._working, {}
 
+    def twin(self) -> Machine:
+        """A machine with a copy of the registers, and the code that they point to, but none of the blocks."""
+        raise NotImplementedError
+
     def start(self, entry: int) -> int:
         """Run until the code is done, or has a `Request` that only the caller can serve. Gives that."""
         self.registers[_COUNTER] = entry - 1
@@ -153,6 +157,9 @@ class CpuMachine(Machine):
         self._advance = partial(executable.runner.run, ctypes.c_void_p(self.registers[Register.REGISTERS]))
         self.threads, self.openmp = threads, tuple[int | None, ...]()
         self.paused: Callable[[int], None] | None = None
+
+    def twin(self) -> Machine:
+        return CpuMachine(self._executable, self.threads, self.registers)
 
     def start(self, entry: int) -> int:
         registers = self.registers

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -114,14 +114,14 @@ class Program:
 
         return self._new_machine(), GpuInterface(self._bundle, self._bytecode, self._keys)
 
-    def _new_machine(self, registers: Sequence[int] | None = None) -> Machine:
+    def _new_machine(self) -> Machine:
         if not self._target.is_gpu:
-            return CpuMachine(self._executable, self._threads, registers)
+            return CpuMachine(self._executable, self._threads)
         from farm.runtime.cuda.device import device
         from farm.runtime.cuda.machine import GpuMachine
 
         with device().current(), self._uploading:  # a forked child is refused before it waits
-            return GpuMachine(self._bytecode, self._gpu_executable, registers)
+            return GpuMachine(self._bytecode, self._gpu_executable)
 
     @cached_property
     def _executable(self) -> Executable:

@@ -56,7 +56,7 @@ class Session:
     def copy(self) -> Session:
         """An independent session in the same state, for example after a prompt that several share."""
         with self._alone():
-            twin = self._program._new_machine(self._machine.registers)
+            twin = self._machine.twin()
             twin.start(twin.bytecode.entries.copy)
         return Session(self._program, twin)
 

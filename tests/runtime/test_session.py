@@ -168,6 +168,16 @@ def test_an_output_made_from_the_state_is_right_and_is_the_callers_to_change(cas
         y.fill(np.nan)
 
 
+def test_a_copy_keeps_the_code_of_its_original():
+    """Threads that start a program at the same time may each map its code."""
+    program, oracle = MEANS.compile(), Oracle(MEANS)
+    oracle.check(session := program.session(), 3)
+    del program._executable
+    program._idle.clear()
+    session = session.copy()
+    oracle.check(session, 2)
+
+
 def test_sessions_of_one_program_run_at_once():
     prompt, oracle = started("grouped", 20)
 

@@ -57,6 +57,9 @@ class GpuMachine(Machine):
         self._advance = partial(interpret, memoryview(bytecode.code).cast("q"), self.registers)
         self.workspace: GpuWorkspace | None = None
 
+    def twin(self) -> Machine:
+        return GpuMachine(self.bytecode, self._executable, self.registers)
+
     def take_working_memory(self, other: Self) -> None:
         self.workspace, other.workspace = other.workspace, None
 
