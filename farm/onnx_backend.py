@@ -14,6 +14,7 @@ import farm
 from farm.client.specialising import Specialiser
 from farm.errors import FarmError
 from farm.formats.folding import DependsOnInput
+from farm.formats.onnx.nodes import given_inputs
 from farm.ir import Array
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
@@ -22,8 +23,7 @@ __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device
 class _Prepared(BackendRep):
     def __init__(self, model: ModelProto) -> None:
         self._model, self._specialiser = model, Specialiser(model, farm.compile)
-        initialised = {tensor.name for tensor in model.graph.initializer}
-        self._names = [x.name for x in model.graph.input if x.name not in initialised]
+        self._names = [x.name for x in given_inputs(model)]
         with suppress(DependsOnInput):
             self._specialiser.program_for({})
 

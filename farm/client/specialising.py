@@ -9,6 +9,7 @@ import numpy as np
 from onnx import ModelProto, numpy_helper
 
 from farm.formats.folding import DependsOnInput
+from farm.formats.onnx.nodes import given_inputs
 from farm.ir import Array
 from farm.runtime.program import Program
 
@@ -18,8 +19,7 @@ _KEPT_PROGRAMS = 4  # each has its own copy of the weights
 
 def unranked_inputs(model: ModelProto) -> list[str]:
     """The tensors among its inputs whose number of axes it does not declare."""
-    weights = {tensor.name for tensor in model.graph.initializer}
-    tensors = (x for x in model.graph.input if x.type.HasField("tensor_type") and x.name not in weights)
+    tensors = (x for x in given_inputs(model) if x.type.HasField("tensor_type"))
     return [x.name for x in tensors if not x.type.tensor_type.HasField("shape")]
 
 

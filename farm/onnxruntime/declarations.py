@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 
+from farm.formats.onnx.nodes import given_inputs
 from farm.runtime.interface import TensorInfo
 
 
@@ -39,11 +40,6 @@ class Declarations(NamedTuple):
     inputs: list[NodeArg]
     outputs: list[NodeArg]
     metadata: ModelMetadata
-
-
-def given_inputs(model: ModelProto) -> list[ValueInfoProto]:
-    weights = {tensor.name for tensor in model.graph.initializer}
-    return [x for x in model.graph.input if x.name not in weights]
 
 
 def declared_dtype(value: ValueInfoProto) -> np.dtype[Any] | None:

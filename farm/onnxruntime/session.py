@@ -17,6 +17,7 @@ from google.protobuf.message import DecodeError
 
 from farm.client.api import compile
 from farm.errors import FarmError
+from farm.formats.onnx.nodes import given_inputs
 from farm.formats.onnx.wire import parse_model
 from farm.ir import Array
 from farm.onnxruntime.declarations import (
@@ -25,7 +26,6 @@ from farm.onnxruntime.declarations import (
     NodeArg,
     declarations,
     declared_dtype,
-    given_inputs,
 )
 from farm.onnxruntime.errors import Fail, InvalidArgument, InvalidProtobuf, Lacking, NoSuchFile, Partial
 from farm.onnxruntime.fallback import our_errors, real_session
@@ -198,10 +198,11 @@ def _specialising(
     if not isinstance(error, DependsOnInput) and not unranked_inputs(model):
         raise Fail.of(error) from None
     specialiser = Specialiser(onnx.load(source) if isinstance(source, Path) else model, build)
+    names = [x.name for x in given_inputs(model)]
     handed_over: list[_Run] = []
 
     def run(feeds: Mapping[str, Any]) -> Mapping[str, Array]:
-        if missing := [x.name for x in given_inputs(model) if x.name not in feeds]:
+        if missing := [name for name in names if name not in feeds]:
             raise FarmError(f'missing input "{missing[0]}"')
         if handed_over:
             return handed_over[0](feeds)

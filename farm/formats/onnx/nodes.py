@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from onnx import AttributeProto, GraphProto, NodeProto, OperatorSetIdProto
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto, ValueInfoProto
 
 STANDARD_DOMAINS = ("", "ai.onnx")
 
@@ -47,3 +47,9 @@ def needed_nodes(nodes: Sequence[NodeProto], outputs: Iterable[str]) -> list[Nod
             needed.add(n)
             names += reads(nodes[n])
     return [nodes[n] for n in sorted(needed)]
+
+
+def given_inputs(model: ModelProto) -> list[ValueInfoProto]:
+    """The inputs that a caller passes. An initialiser is a weight, even if it is listed among them."""
+    weights = {tensor.name for tensor in model.graph.initializer}
+    return [x for x in model.graph.input if x.name not in weights]

@@ -17,7 +17,7 @@ from farm.formats.onnx.converters import CONVERTERS
 from farm.formats.onnx.functions import LocalFunctions
 from farm.formats.onnx.importer import GraphImporter
 from farm.formats.onnx.narrow import refuse_narrow
-from farm.formats.onnx.nodes import needed_nodes, opset_of
+from farm.formats.onnx.nodes import given_inputs, needed_nodes, opset_of
 from farm.formats.onnx.support import check_supported
 from farm.formats.onnx.tensors import Storage, dtype_of
 from farm.formats.onnx.wire import parse_model
@@ -35,8 +35,7 @@ def read_model(input: Path | ModelProto, dims: Dims, options: Options) -> Source
     if not model.graph.output:
         raise FarmError("the ONNX model has no graph, or its graph has no outputs")
     opset = _opset_of(model)
-    initialised = {tensor.name for tensor in model.graph.initializer}
-    inputs = [x for x in model.graph.input if x.name not in initialised]
+    inputs = given_inputs(model)
     output_names = wanted_outputs([x.name for x in inputs], [x.name for x in model.graph.output], options)
     # What the chosen outputs do not need is not read, so it may even be unsupported.
     nodes = model.graph.node if options.outputs is None else needed_nodes(model.graph.node, output_names)

@@ -34,5 +34,9 @@ def request_output(code: Builder, output: Named, sizes: Sequence[Value]) -> None
     code.request(Request.OUTPUT, output.position)
 
 
+def bytes_of(tensor: Named, shape: Sequence[Operand]) -> Operand:
+    return product([tensor.itemsize, *shape])
+
+
 def fill(code: Builder, destination: Value, source: Value, tensor: Named, shape: Sequence[Operand]) -> None:
-    code.request(Request.COPY, destination, source, product([tensor.itemsize, *shape]))
+    code.request(Request.COPY, destination, source, bytes_of(tensor, shape))

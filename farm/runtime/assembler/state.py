@@ -6,14 +6,14 @@ is state of a fixed size that kernels overwrite: the session is marked as spoilt
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from farm.ir import Dim, Symbol
 from farm.ir.dims import as_multiple
 from farm.runtime.assembler.builder import Builder, Operand, Value, Words, listed, product, rounded_up
 from farm.runtime.assembler.cells import Cell
-from farm.runtime.assembler.outputs import FindCell, fill, is_late, shape_of
+from farm.runtime.assembler.outputs import FindCell, bytes_of, fill, is_late, shape_of
 from farm.runtime.assembler.routine import RoutineCode
 from farm.runtime.assembler.sizes import Known, require_in_range
 from farm.runtime.assembler.tensors import Named, Tensors
@@ -97,7 +97,7 @@ class StateCode:
             with code.if_less(self._next_capacity, needed):  # by half again, which takes linear time in all
                 code.set(self._next_capacity, rounded_up(needed + needed // 2, CAPACITY_STEP))
             code.set_all([code.symbols[growth.spare]], [self._next_capacity - needed])
-        if self.known or self._held or self._replaced:
+        if self._held or self._replaced:
             with code.if_equal(self._has_started, 0):
                 self._choose_first_shapes()
         for tensor, axis, size in self._formulas():
@@ -141,7 +141,7 @@ class StateCode:
             code.set(routine.outputs[held.output.position], held.address)
         for x in self._replaced:
             with code.if_equal(self._has_started, 0):
-                x.current.replace(*self._allocate(_bytes(x.input, x.shape)))
+                x.current.replace(*self._allocate(bytes_of(x.input, x.shape)))
             code.set(routine.inputs[x.input.position], x.current.address)
             if not is_late(x.output):
                 self._make_room(x)
@@ -155,7 +155,7 @@ class StateCode:
     def _make_room(self, x: _Replaced) -> None:
         for register, size in zip(x.following, shape_of(self._code, x.output), strict=True):
             self._code.set(register, size)
-        x.spare.reserve(_bytes(x.output, x.following), Request.ALLOCATE_STATE, doubles=True)
+        x.spare.reserve(bytes_of(x.output, x.following), Request.ALLOCATE_STATE, doubles=True)
 
     def _move_held(self, capacity: Value) -> tuple[Value, Operand]:
         """Copy the held state to a new block, in which each cache has so many rows. Gives the block."""
@@ -165,9 +165,9 @@ class StateCode:
         for x in self._held:
             # Each tensor is taken as [outer, rows, row], and one that does not grow as a single row.
             if x.axis is None:
-                parts.append((1, _bytes(x.input, x.shape), 1, 1, 1))
+                parts.append((1, bytes_of(x.input, x.shape), 1, 1, 1))
             else:
-                outer, row = product(x.shape[: x.axis]), _bytes(x.input, x.shape[x.axis + 1 :])
+                outer, row = product(x.shape[: x.axis]), bytes_of(x.input, x.shape[x.axis + 1 :])
                 parts.append((outer, row, capacity, self._capacity, self.length))
             offsets.append(total)
             total += rounded_up(product(parts[-1][:3]), ALIGNMENT)
@@ -246,15 +246,11 @@ class StateCode:
             if self._held:
                 self._block.replace(*self._move_held(self._capacity))
             for x, source in zip(self._replaced, sources, strict=True):
-                x.current.replace(*self._allocate(_bytes(x.input, x.shape)))
+                x.current.replace(*self._allocate(bytes_of(x.input, x.shape)))
                 fill(code, x.current.address, source, x.input, x.shape)
 
     def _blame(self, tensor: Named, message: Words) -> None:
         self._code.blame(Cause.STATE, f'state "{tensor.name}"', message)
-
-
-def _bytes(tensor: Named, shape: Sequence[Operand]) -> Operand:
-    return product([tensor.itemsize, *shape])
 
 
 def _is_formula(dim: Dim) -> bool:
